@@ -1,0 +1,1 @@
+"""A prefix cache for hybrid linear-attention models in SGLang."""
