@@ -1,0 +1,146 @@
+"""Stand-ins for the gated delta rule's Triton kernels.
+
+A state is (value heads, V, K). As on a GPU, a slot is read whether or not it is warm, and
+a negative slot marks a padded row.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+
+
+def gating(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The log decay and the write strength, each (1, tokens, value heads)."""
+    g = -A_log.float().exp() * F.softplus(a.float() + dt_bias.float())
+    return g[None], b.float().sigmoid().to(b.dtype).float()[None]
+
+
+def _unit_heads(x: Tensor, value_heads: int) -> Tensor:
+    x = x.float()
+    x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return x.repeat_interleave(value_heads // x.shape[-2], dim=-2)
+
+
+def _step(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One token of each row: its output, the next state, and the value that it wrote."""
+    state = state * g.exp()[..., None, None]
+    written = (v - (state @ k[..., None])[..., 0]) * beta[..., None]
+    state.addcmul_(written[..., None], k[..., None, :])
+    return (state @ q[..., None])[..., 0], state, written
+
+
+def packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = True,
+) -> None:
+    _, heads, v_dim, k_dim = initial_state.shape
+    rows = len(mixed_qkv)
+    qk = _unit_heads(mixed_qkv[:, : -heads * v_dim].reshape(rows, 2, -1, k_dim), heads)
+    v = mixed_qkv[:, -heads * v_dim :].reshape(rows, heads, v_dim).float()
+    g, beta = gating(A_log, a, b, dt_bias)
+    slots = ssm_state_indices.long()
+    o, state, _ = _step(initial_state[slots].float(), qk[:, 0] * scale, qk[:, 1], v, g[0], beta[0])
+    if min(slots.tolist(), default=0) < 0:
+        real = slots >= 0
+        o[~real] = 0
+        slots, state = slots[real], state[real]
+    initial_state[slots] = state.to(initial_state.dtype)
+    out[:, 0] = o
+
+
+def _scan(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One sequence: its outputs, the state before each chunk, and the last state."""
+    tokens = len(q)
+    size = min(CHUNK, tokens)
+
+    def chunked(x: Tensor) -> Tensor:
+        padded = F.pad(x, (0, 0, 0, 0, 0, -tokens % size))
+        return padded.unflatten(0, (-1, size)).transpose(1, 2).contiguous()
+
+    q, k, v, g, beta = map(chunked, (q, k, v, g[..., None], beta[..., None]))
+    g = g.cumsum(-2)
+    decay = (g - g.mT).tril_().exp_().tril_()
+    from_start = g.exp()
+    solved = torch.linalg.solve_triangular(
+        (k * beta) @ k.mT * decay,
+        torch.cat((v, k * from_start), -1) * beta,
+        upper=False,
+        unitriangular=True,
+    )
+    u, w = solved.split((v.shape[-1], k.shape[-1]), -1)
+    k_at_end = k * (g[:, :, -1:] - g).exp()
+
+    states, writes = [], []
+    for u_i, w_i, k_i, kept in zip(u, w, k_at_end, from_start[:, :, -1:], strict=True):
+        states.append(state)
+        writes.append(torch.baddbmm(u_i, w_i, state.mT, alpha=-1))
+        state = torch.baddbmm(state * kept, writes[-1].mT, k_i)
+    before = torch.stack(states)
+    out = (q * from_start) @ before.mT + (q @ k.mT * decay) @ torch.stack(writes)
+    return out.transpose(1, 2).flatten(0, 1)[:tokens], before, state
+
+
+def extend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    initial_state: Tensor,
+    initial_state_indices: Tensor,
+    cu_seqlens: Tensor,
+    head_first: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    inplace_update: bool = True,
+    track_state: Tensor | None = None,
+    track_chunk_idx: Tensor | None = None,
+) -> tuple[Tensor, None, Tensor]:
+    """Return the outputs and the state before every chunk, rounded to the inputs' dtype.
+
+    `track_state` receives one of those states per row without the rounding.
+    """
+    if head_first or not use_qk_l2norm_in_kernel:
+        raise NotImplementedError("The CPU platform takes token-major, unnormalised q and k.")
+    heads = v.shape[2]
+    inputs = (
+        _unit_heads(q[0], heads) * q.shape[-1] ** -0.5,
+        _unit_heads(k[0], heads),
+        v[0].float(),
+        g[0],
+        beta[0],
+    )
+    out = torch.zeros_like(v)
+    chunk_states = []
+    spans = pairwise(cu_seqlens.tolist())
+    for row, (slot, (start, end)) in enumerate(
+        zip(initial_state_indices.tolist(), spans, strict=False)
+    ):
+        if start == end:
+            continue
+        state = initial_state[slot].float() if slot >= 0 else torch.zeros(initial_state.shape[1:])
+        out[0, start:end], before, state = _scan(state, *(x[start:end] for x in inputs))
+        chunk_states.append(before.to(k.dtype))
+        if track_state is not None and track_chunk_idx is not None:
+            chunk = int(track_chunk_idx[row])
+            if 0 <= chunk < len(before):
+                track_state[row] = before[chunk]
+        if inplace_update and slot >= 0:
+            initial_state[slot] = state
+    return out, None, torch.cat(chunk_states)[None]

@@ -1,0 +1,106 @@
+"""Puts the stand-ins in place.
+
+Each replaces a name in the module that calls it, so SGLang's kernels stay importable.
+"""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import torch
+from sglang.srt.platforms.interface import reject_out_of_tree_path
+
+from sglang_gdn_cache.cpu import conv, delta_rule, layers, state_copies
+from sglang_gdn_cache.cpu.platform import ATTENTION_BACKEND
+
+POOL_SIZE_VARIABLE = "SGLANG_GDN_CPU_POOL_MB"
+# About 2,000 states and 250,000 tokens of the small models.
+_MIN_POOL_MB = 256
+
+
+def _replace(module: str, **stand_ins: Any) -> None:
+    target = importlib.import_module(f"sglang.srt.{module}")
+    for name, stand_in in stand_ins.items():
+        if not hasattr(target, name):
+            raise RuntimeError(f"{target.__name__} has no {name}; install sglang==1.0.1.")
+        setattr(target, name, stand_in)
+
+
+def _attention_backend(runner: Any) -> Any:
+    from sglang_gdn_cache.cpu.attention import TorchAttention
+
+    return TorchAttention(runner)
+
+
+def _reject_but_unified(platform: Any, *, subsystem: str) -> None:
+    if "--enable-unified-memory" not in subsystem:
+        reject_out_of_tree_path(platform, subsystem=subsystem)
+
+
+@functools.cache
+def install_runtime() -> None:
+    """What a worker needs before its model is loaded."""
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    register_attention_backend(ATTENTION_BACKEND)(_attention_backend)
+    # SGLang wants a NUMA node per rank, for a thread binding that only its own engine applies.
+    _replace("utils.numa_utils", init_threads_binding=lambda **_: "all")
+    _replace("mem_cache.kv_cache_configurator", reject_out_of_tree_path=_reject_but_unified)
+
+
+@functools.cache
+def install_kernels() -> None:
+    """What a worker needs to run its model."""
+    from sglang.kernels.ops.attention.triton_gdn_fused_proj import (
+        qwen3_5_gdn_prefill_projection_views,
+    )
+    from sglang.srt.mem_cache.allocation import get_last_loc_torch
+
+    # Pinning needs an accelerator's driver, and SGLang does not always ask first.
+    torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
+    _replace("mem_cache.allocation", get_last_loc_triton=get_last_loc_torch)
+    _replace(
+        "layers.attention.linear.gdn_backend",
+        causal_conv1d_fn=conv.extend,
+        causal_conv1d_fn_triton=conv.extend,
+        causal_conv1d_update=conv.update,
+        fused_gdn_gating=delta_rule.gating,
+    )
+    _replace(
+        "layers.attention.linear.kernels.gdn_triton",
+        chunk_gated_delta_rule=delta_rule.extend,
+        fused_recurrent_gated_delta_rule_packed_decode=delta_rule.packed_decode,
+    )
+    _replace(
+        "layers.attention.hybrid_linear_attn_backend",
+        track_mamba_states_all_layers=state_copies.track_all_layers,
+        track_mamba_states_if_needed=state_copies.track_one_layer,
+    )
+    _replace(
+        "models.qwen3_5",
+        fused_qkvzba_split_reshape_cat_contiguous=qwen3_5_gdn_prefill_projection_views,
+        fused_sigmoid_mul=layers.sigmoid_mul,
+    )
+
+
+def limit_pools(model: torch.nn.Module) -> None:
+    """Give the pools a fixed budget, where SGLang would fill the host's memory."""
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    if hasattr(KVCacheConfigurator._profile_available_bytes, "__wrapped__"):
+        return  # A draft model shares its target's budget.
+    weights_mb = sum(weight.nbytes for weight in model.parameters()) >> 20
+    budget_mb = float(os.environ.get(POOL_SIZE_VARIABLE) or max(_MIN_POOL_MB, weights_mb))
+    _replace(
+        "mem_cache.kv_cache_configurator",
+        get_available_gpu_memory=lambda *_, **__: budget_mb / 1024,
+        mm_runtime_reservation_gb=lambda **_: 0,
+    )
+    profile = KVCacheConfigurator._profile_available_bytes
+
+    @functools.wraps(profile)
+    def without_slack(self: Any, pre_model_load_memory: float) -> int:
+        return int(profile(self, 0))
+
+    KVCacheConfigurator._profile_available_bytes = without_slack

@@ -1,0 +1,42 @@
+"""The platform class. SGLang loads it while it is itself half imported: import little here."""
+
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+# Our attention stands in for this back end, which SGLang allows in every mode.
+ATTENTION_BACKEND = "triton"
+
+
+class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    """Runs SGLang's GPU code paths, with torch stand-ins for the kernels."""
+
+    _enum = PlatformEnum.OOT
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        # SGLang has by now chosen a back end of its own CPU engine, which is not installed.
+        if server_args.attention_backend in (None, "intel_amx", "torch_native"):
+            server_args.attention_backend = ATTENTION_BACKEND
+        if server_args.dtype in ("float", "float32") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
+            envs.SGLANG_MAMBA_CONV_DTYPE.set("float32")
+
+    def get_default_attention_backend(self) -> str:
+        return ATTENTION_BACKEND
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def init_backend(self) -> None:
+        from sglang_gdn_cache.cpu.install import install_runtime
+
+        install_runtime()
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang_gdn_cache.cpu.install import install_kernels, limit_pools
+
+        install_kernels()
+        limit_pools(model)

@@ -1,0 +1,1 @@
+"""Launching servers, loading them and judging their answers."""
