@@ -44,8 +44,6 @@ def install_runtime() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
     register_attention_backend(ATTENTION_BACKEND)(_attention_backend)
-    # SGLang wants a NUMA node per rank, for a thread binding that only its own engine applies.
-    _replace("utils.numa_utils", init_threads_binding=lambda **_: "all")
     _replace("mem_cache.kv_cache_configurator", reject_out_of_tree_path=_reject_but_unified)
 
 

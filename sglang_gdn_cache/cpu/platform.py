@@ -1,5 +1,6 @@
 """The platform class. SGLang loads it while it is itself half imported: import little here."""
 
+import os
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
             server_args.attention_backend = ATTENTION_BACKEND
         if server_args.dtype in ("float", "float32") and not envs.SGLANG_MAMBA_CONV_DTYPE.is_set():
             envs.SGLANG_MAMBA_CONV_DTYPE.set("float32")
+        # SGLang wants a NUMA node per rank, or this list, which only its own engine applies.
+        ranks = server_args.tp_size * server_args.dp_size * server_args.pp_size
+        if ranks > 1:
+            os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(["0"] * ranks))
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND
