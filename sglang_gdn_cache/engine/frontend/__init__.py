@@ -1,0 +1,1 @@
+"""What the cache adds to requests and replies."""

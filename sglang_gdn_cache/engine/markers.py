@@ -1,0 +1,159 @@
+"""Where a prompt's messages begin, by markers learned from the chat template."""
+
+import logging
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sglang_gdn_cache.core.placement import Boundaries
+
+logger = logging.getLogger(__name__)
+
+Tokens = tuple[int, ...]
+
+# A probe's contents. No template holds them, and trimming leaves them whole.
+_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "ProbeS0", "ProbeQ1", "ProbeA2", "ProbeQ3"
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The tokens that open a message of each role, and those that close a reply.
+
+    An opener begins with a special token, which no neighbouring text can merge with. Any
+    message that begins with one of those tokens counts, whatever its role.
+    """
+
+    system: Tokens = ()
+    user: Tokens = ()
+    assistant: Tokens = ()
+    reply_end: Tokens = ()
+
+    @classmethod
+    def learn(cls, tokenizer: Any) -> Self:
+        """Read the markers off rendered probes. Without a usable template they find nothing."""
+        try:
+            return cls(*_Probe(tokenizer).markers())
+        # A template is a program of the model's, and may raise anything.
+        except Exception as error:
+            logger.warning("No checkpoints at message boundaries: %s", error)
+            return cls()
+
+    def find(self, token_ids: "array[int]") -> Boundaries:
+        if not self.user or not token_ids:
+            return Boundaries()
+        ids = np.frombuffer(token_ids, dtype=np.int64)
+        starts = self._starts(ids)
+        if not len(starts):
+            return Boundaries()
+        messages = starts[:-1] if self._is_open_reply(ids[starts[-1] :]) else starts
+        return Boundaries(
+            system_end=self._system_end(ids, starts),
+            last_message=int(messages[-1]) if len(messages) else None,
+            reply_start=int(starts[-1]) if len(messages) < len(starts) else None,
+        )
+
+    def _starts(self, ids: NDArray[np.int64]) -> NDArray[np.intp]:
+        found = ids == self.user[0]
+        for token in {*self.system[:1], self.assistant[0]} - {self.user[0]}:
+            found |= ids == token
+        return found.nonzero()[0]
+
+    def _is_open_reply(self, message: NDArray[np.int64]) -> bool:
+        closed = bool(self.reply_end) and self.reply_end[0] in message
+        return _begins(message, self.assistant) and not closed
+
+    def _system_end(self, ids: NDArray[np.int64], starts: NDArray[np.intp]) -> int | None:
+        first = ids[starts[0] :]
+        if _begins(first, self.user) or _begins(first, self.assistant):
+            # Some templates put the system prompt here with no marker. One token is a BOS.
+            return int(starts[0]) if starts[0] > 1 else None
+        # A first message of any other role, such as a list of tools, is part of the preamble.
+        rest = starts[1:]
+        if self.system:
+            heads = ids.take(rest[:, None] + np.arange(len(self.system)), mode="clip")
+            rest = rest[(heads != self.system).any(axis=1)]
+        return int(rest[0]) if len(rest) else None
+
+
+def _begins(ids: NDArray[np.int64], opener: Tokens) -> bool:
+    return tuple(ids[: len(opener)].tolist()) == opener
+
+
+class _Probe:
+    """Renders short chats, and takes the markers from the text between their contents."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not getattr(tokenizer, "chat_template", None):
+            raise ValueError("the server has no tokenizer with a chat template")
+        self._tokenizer = tokenizer
+        self._special = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
+
+    def markers(self) -> tuple[Tokens, Tokens, Tokens, Tokens]:
+        chat = [("user", _QUESTION), ("assistant", _ANSWER), ("user", _FOLLOW_UP)]
+        text = self._render(chat)
+        # What follows a message both at the end and in mid-chat closes it; the rest opens the next.
+        question_end, assistant = self._split(
+            _between(text, _QUESTION, _ANSWER), self._render(chat[:1]).partition(_QUESTION)[2]
+        )
+        reply_end, user = self._split(
+            _between(text, _ANSWER, _FOLLOW_UP), self._render(chat[:2]).partition(_ANSWER)[2]
+        )
+        # Some templates open the reply as they close the question, asked to or not.
+        assistant = assistant or question_end
+        prompt = self._render(chat[:1], add_generation_prompt=True).partition(_QUESTION)[2]
+        assistant = self._as_prompted(assistant, self._encode(prompt))
+        if not user or not assistant:
+            raise ValueError("the chat template does not open its messages with special tokens")
+        return self._system(user), user, assistant, reply_end
+
+    def _system(self, user: Tokens) -> Tokens:
+        try:
+            text = self._render([("system", _SYSTEM), ("user", _QUESTION)])
+        except Exception:  # The template has no system role.
+            return ()
+        head = text.partition(_SYSTEM)[0].removeprefix(self._tokenizer.bos_token or "")
+        # The role's name may be followed by text that varies, such as today's date.
+        opener = self._marker(self._encode(head))[: len(user)]
+        return opener if _SYSTEM in text and opener != user else ()
+
+    def _split(self, gap: str, closing: str) -> tuple[Tokens, Tokens]:
+        tokens = self._encode(gap)
+        shared = len(commonprefix([tokens, self._encode(closing)]))
+        return self._marker(tokens[:shared]), self._marker(tokens[shared:])
+
+    def _as_prompted(self, opener: Tokens, prompt: Tokens) -> Tokens:
+        """Cut `opener` to what a past reply and a generation prompt have in common."""
+        if not opener or opener[0] not in prompt:
+            return opener
+        return self._marker(commonprefix([opener, prompt[prompt.index(opener[0]) :]]))
+
+    def _marker(self, tokens: Sequence[int]) -> Tokens:
+        """From the first special token, less trailing white space, which merges with content."""
+        marker = list(tokens)
+        while marker and marker[0] not in self._special:
+            del marker[0]
+        while marker and not self._tokenizer.decode(marker[-1:]).strip():
+            del marker[-1]
+        return tuple(marker)
+
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _render(self, chat: Sequence[tuple[str, str]], add_generation_prompt: bool = False) -> str:
+        messages = [{"role": role, "content": content} for role, content in chat]
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        )
+
+
+def _between(text: str, before: str, after: str) -> str:
+    if before not in text or after not in text:
+        raise ValueError("the chat template drops the content of a message")
+    return text.partition(before)[2].partition(after)[0]
