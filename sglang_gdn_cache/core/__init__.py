@@ -1,0 +1,1 @@
+"""The decisions of the cache, as plain Python: no tensors and no SGLang."""

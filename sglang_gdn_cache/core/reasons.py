@@ -1,0 +1,53 @@
+"""Why a request missed, and why a save was skipped."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+# Unrelated prompts share this much by their template's opening, or by chance.
+INCIDENTAL_TOKENS = 16
+
+
+class Reason(StrEnum):
+    HIT = "hit"
+    NEW_PROMPT = "new_prompt"
+    NOT_CHECKPOINTED = "not_checkpointed"
+    SAVE_SKIPPED = "save_skipped"
+    EVICTED = "evicted"
+
+
+class Skip(StrEnum):
+    DUPLICATE = "duplicate"
+    """Another row is saving the same prefix."""
+    EXISTS = "exists"
+    """The prefix has a checkpoint already."""
+    UNPROMOTABLE = "unpromotable"
+    """The state is off a page boundary, or its depth is not that of the tokens."""
+    NO_SLOT = "no_slot"
+    """Every slot is live, reserved or pinned."""
+    NOT_WORTH_IT = "not_worth_it"
+    """The save is worth less than the checkpoint that it would evict."""
+    CANCELLED = "cancelled"
+    """The request left between reserve and publish."""
+
+
+class Loss(NamedTuple):
+    """A checkpoint on a prompt's path that would have served it."""
+
+    depth: int
+    reason: Reason
+
+
+def explain(kv_matched: int, restored: int, loss: Loss | None, slack: int) -> tuple[Reason, int]:
+    """A match's reason, and the known tokens that it computes again.
+
+    A restore within `slack` tokens of all that was known is a hit, since checkpoints
+    fall on a grid and short of a prompt's end.
+    """
+    lost = max(kv_matched, loss.depth if loss else 0, restored) - restored
+    if restored and lost < slack:
+        return Reason.HIT, lost
+    if loss is not None and (not restored or loss.depth - restored >= slack):
+        return loss.reason, lost
+    if kv_matched < INCIDENTAL_TOKENS:
+        return Reason.NEW_PROMPT, lost
+    return Reason.NOT_CHECKPOINTED, lost

@@ -1,0 +1,18 @@
+"""Counts that only grow, for metrics and the replay."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.reasons import Reason, Skip
+
+
+@dataclass
+class Stats:
+    saves: Counter[Place] = field(default_factory=Counter)
+    skips: Counter[Skip] = field(default_factory=Counter)
+    restores: int = 0
+    evictions: int = 0
+    requests: Counter[Reason] = field(default_factory=Counter)
+    tokens_lost: Counter[Reason] = field(default_factory=Counter)
+    tokens_restored: int = 0

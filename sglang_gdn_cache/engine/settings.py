@@ -1,0 +1,87 @@
+"""The cache's own options.
+
+SGLang drops arguments that it does not know, so each option travels to the server's
+subprocesses in an environment variable. That is also how the Python `Engine` takes them.
+"""
+
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+BACKEND = "gdn"
+ENABLE_FLAG = "--enable-gdn-cache"
+_ENABLED = "SGLANG_GDN_CACHE_ACTIVE"
+
+
+def _option(default: Any, text: str, **limits: Any) -> Any:
+    return field(default=default, metadata={"help": text, **limits})
+
+
+@dataclass(frozen=True)
+class Settings:
+    eviction: str = _option(
+        "learned",
+        "Which checkpoints leave when memory is full.",
+        choices=("learned", "greedy-dual", "lru"),
+    )
+    tail_tokens: int = _option(
+        16,
+        "How many tokens at a prompt's end the next turn may rewrite, for prompts without "
+        "chat markers. The prompt's checkpoint goes before them.",
+        least=1,
+    )
+    split_tokens: int = _option(
+        128,
+        "A prefill is split for a checkpoint only if that checkpoint saves this many tokens.",
+        least=1,
+    )
+    chunk_tokens: int = _option(
+        512,
+        "A prefill chunk's end becomes a checkpoint if it is this far from the previous one.",
+        least=1,
+    )
+    max_waits: int = _option(
+        3,
+        "How many prefills of a shared prefix a request may wait for, instead of computing "
+        "that prefix too. 0 never waits.",
+        least=0,
+    )
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        given = ((option.name, os.environ.get(variable_of(option.name))) for option in fields(cls))
+        return cls(**{name: parse(name, text) for name, text in given if text is not None})
+
+
+def flag_of(name: str) -> str:
+    return "--gdn-cache-" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "SGLANG_GDN_CACHE_" + name.upper()
+
+
+def parse(name: str, text: str) -> Any:
+    """The value of option `name`. Raises ValueError, naming the flag, on a bad one."""
+    limits = Settings.__dataclass_fields__[name].metadata
+    if "choices" in limits:
+        if text in limits["choices"]:
+            return text
+        expected = "one of " + ", ".join(limits["choices"])
+    else:
+        if text.strip().isdecimal() and int(text) >= limits["least"]:
+            return int(text)
+        expected = f"a whole number, at least {limits['least']}"
+    raise ValueError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}; got {text!r}")
+
+
+def enabled() -> bool:
+    """Whether this process belongs to a server that runs the cache."""
+    return _ENABLED in os.environ
+
+
+def set_enabled(on: bool) -> None:
+    if on:
+        os.environ[_ENABLED] = "1"
+    else:
+        os.environ.pop(_ENABLED, None)
