@@ -11,6 +11,7 @@ class TorchCopy:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
+    @torch.inference_mode()
     def __call__(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
         rows = list(zip(sources.tolist(), destinations.tolist(), strict=True))
         slots = range(self._layout.slots)

@@ -33,6 +33,7 @@ def restore_kernel(tiles, sources, destinations, rows, slots, TILE_BYTES: tl.con
 
     # A cold row masks its loads off, and so stores their default: zero.
     warm = source != _CLEAR
+    read_size = tl.where(warm, size, 0)
     write_at = address + destination * slot_stride
     read_at = tl.where(warm, address + source * slot_stride, write_at)
 
@@ -41,16 +42,16 @@ def restore_kernel(tiles, sources, destinations, rows, slots, TILE_BYTES: tl.con
         write = tl.multiple_of(write_at.to(tl.pointer_type(tl.int32)), 16)
         word = tl.arange(0, TILE_BYTES // 4)
         # Four words share a mask bit, or the compiler could not make one access of them.
-        inside = word < (size >> 4) * 4
-        tl.store(write + word, tl.load(read + word, inside & warm, other=0), inside)
+        words = tl.load(read + word, word < (read_size >> 4) * 4, other=0)
+        tl.store(write + word, words, word < (size >> 4) * 4)
     else:
         read_bytes = read_at.to(tl.pointer_type(tl.int8))
         write_bytes = write_at.to(tl.pointer_type(tl.int8))
         # In pieces, so that this rare path does not set the kernel's register count.
         for piece in range(16):
             byte = piece * (TILE_BYTES // 16) + tl.arange(0, TILE_BYTES // 16)
-            within = byte < size
-            tl.store(write_bytes + byte, tl.load(read_bytes + byte, within & warm, other=0), within)
+            octets = tl.load(read_bytes + byte, byte < read_size, other=0)
+            tl.store(write_bytes + byte, octets, byte < size)
 
 
 class TritonCopy:

@@ -1,0 +1,96 @@
+"""Restore's three orderings between two streams, each against a slow producer."""
+
+import pytest
+import torch
+
+from sglang_gdn_cache.kernels import Restorer
+from tests.kernels.pools import ids
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+SOURCE, DESTINATION = 1, 2
+CHECKPOINT, STALE = 1.0, 2.0
+
+
+def dawdle():
+    """Hold the current stream for about a tenth of a second."""
+    torch.cuda._sleep(200_000_000)
+
+
+class Streams:
+    def __init__(self):
+        self.pool = torch.zeros(4, 3, 1 << 16, device="cuda")
+        self.source, self.destination = self.pool[:, SOURCE], self.pool[:, DESTINATION]
+        self.seen = torch.zeros_like(self.source)
+        self.restorer = Restorer([self.pool])
+        self.rows = ids([SOURCE], "cuda"), ids([DESTINATION], "cuda")
+        # Unequal priorities keep the two off one hardware queue, which would order them.
+        self.schedule, self.forward = torch.cuda.Stream(priority=-1), torch.cuda.Stream()
+
+    def reset(self, source):
+        self.source.fill_(source)
+        self.destination.fill_(STALE)
+        self.seen.zero_()
+        torch.cuda.synchronize()
+
+    def restore_after_slow_forward(self, forward, fenced):
+        with torch.cuda.stream(self.forward):
+            dawdle()
+            forward()
+            done = self.forward.record_event()
+        with torch.cuda.stream(self.schedule):
+            if fenced:
+                self.schedule.wait_event(done)
+            self.restorer(*self.rows)
+        torch.cuda.synchronize()
+
+
+def after_the_sources_last_writer(s, fenced):
+    s.reset(source=STALE)
+    s.restore_after_slow_forward(lambda: s.source.fill_(CHECKPOINT), fenced)
+    return bool((s.destination == CHECKPOINT).all())
+
+
+def after_the_destinations_last_writer(s, fenced):
+    s.reset(source=CHECKPOINT)
+    s.restore_after_slow_forward(lambda: s.destination.fill_(STALE), fenced)
+    return bool((s.destination == CHECKPOINT).all())
+
+
+def after_the_destinations_last_reader(s, fenced):
+    s.reset(source=CHECKPOINT)
+    s.restore_after_slow_forward(lambda: s.seen.copy_(s.destination), fenced)
+    return bool((s.seen == STALE).all())
+
+
+def before_the_forward_that_reads_it(s, fenced):
+    s.reset(source=CHECKPOINT)
+    with torch.cuda.stream(s.schedule):
+        dawdle()
+        s.restorer(*s.rows)
+    with torch.cuda.stream(s.forward):
+        if fenced:
+            s.forward.wait_stream(s.schedule)
+        s.seen.copy_(s.destination)
+    torch.cuda.synchronize()
+    return bool((s.seen == CHECKPOINT).all())
+
+
+@pytest.mark.parametrize(
+    "is_right",
+    [
+        after_the_sources_last_writer,
+        after_the_destinations_last_writer,
+        after_the_destinations_last_reader,
+        before_the_forward_that_reads_it,
+    ],
+)
+def test_a_restore_is_right_with_its_fence_and_wrong_without(is_right):
+    streams = Streams()
+    # A kernel's first launch may wait for the whole device, which would stand in for a fence.
+    is_right(streams, fenced=True)
+    assert is_right(streams, fenced=True)
+    assert not is_right(streams, fenced=False)
