@@ -47,11 +47,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = 
 class TorchAttention(TorchNativeAttnBackend):
     def init_forward_metadata(self, forward_batch: Any) -> None:
         lengths = forward_batch.seq_lens.tolist()
+        self._masks: list[Tensor | None] = [None] * len(lengths)
         if forward_batch.forward_mode.is_decode_or_idle():
             self._queries = [1] * len(lengths)
+        elif forward_batch.forward_mode.is_target_verify():
+            drafts = forward_batch.spec_info.draft_token_num
+            self._queries = [drafts] * len(lengths)
+            lengths = [length + drafts for length in lengths]
+            sizes = [drafts * length for length in lengths]
+            masks = forward_batch.spec_info.custom_mask[: sum(sizes)].split(sizes)
+            self._masks = [mask.view(drafts, -1) for mask in masks]
         else:
             self._queries = forward_batch.extend_seq_lens.tolist()
-        self._masks: list[Tensor | None] = [None] * len(lengths)
         self._kv_ids = [
             self._physical(self.req_to_token_pool.req_to_token[row, :length].long())
             for row, length in zip(forward_batch.req_pool_indices.tolist(), lengths, strict=True)
@@ -90,3 +97,24 @@ class TorchAttention(TorchNativeAttnBackend):
         return torch.cat(out).flatten(1)
 
     forward_decode = forward_extend
+
+
+class TorchDraftAttention:
+    """One back end for each decode step of a draft model."""
+
+    def __init__(self, runner: Any, branches: int, steps: int) -> None:
+        self._shape = (-1, branches, steps)
+        self.attn_backends = [TorchAttention(runner) for _ in range(steps - 1)]
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        self.attn_backends[0].init_forward_metadata(forward_batch)
+        prefixes = self.attn_backends[0]._kv_ids
+        drafts = forward_batch.out_cache_loc.view(self._shape)
+        for step, backend in enumerate(self.attn_backends):
+            backend._kv_ids = [
+                torch.cat((prefix, branch[: step + 1]))
+                for prefix, branches in zip(prefixes, drafts, strict=True)
+                for branch in branches
+            ]
+            backend._queries = [1] * len(backend._kv_ids)
+            backend._masks = [None] * len(backend._kv_ids)

@@ -1,10 +1,13 @@
 """Stand-ins for the causal convolution kernels. A window is (channels, width - 1)."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from sglang_gdn_cache.cpu.draft_tree import parents_from_links
 
 
 def _activate(y: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -53,8 +56,11 @@ def update(
     activation: str | None = None,
     *,
     conv_state_indices: Tensor,
+    **drafts: Any,
 ) -> Tensor:
-    """One token of each row; `x` is (rows, channels)."""
+    """`x` is (rows, channels) in decode, and (rows, channels, drafts) in speculation."""
+    if x.dim() == 3:
+        return _verify(x, conv_state, weight, bias, activation, conv_state_indices, **drafts)
     slots = conv_state_indices.long()
     line = torch.cat((conv_state[slots], x[..., None]), -1).float()
     y = _activate((line * weight).sum(-1), bias, activation)
@@ -62,3 +68,38 @@ def update(
         slots, line = slots[slots >= 0], line[slots >= 0]
     conv_state[slots] = line[..., 1:].to(conv_state.dtype)
     return y.to(x.dtype)
+
+
+def _verify(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    slots: Tensor,
+    *,
+    intermediate_conv_window: Tensor,
+    intermediate_state_indices: Tensor,
+    retrieve_next_token: Tensor | None,
+    retrieve_next_sibling: Tensor | None,
+    retrieve_parent_token: Tensor | None,
+) -> Tensor:
+    """Write each draft's window to a scratch row, and for a tree, each draft's parent."""
+    rows, steps = torch.arange(len(x)), x.shape[-1]
+    if retrieve_parent_token is not None:
+        assert retrieve_next_token is not None and retrieve_next_sibling is not None
+        retrieve_parent_token.copy_(parents_from_links(retrieve_next_token, retrieve_next_sibling))
+    slots = slots.long()
+    first = window = conv_state[slots].float()
+    lines = first.new_empty(len(x), steps, *weight.shape)
+    for step in range(steps):
+        if step and retrieve_parent_token is not None:
+            window = lines[rows, retrieve_parent_token[rows, step], :, 1:]
+        lines[:, step] = torch.cat((window, x[..., step, None]), -1)
+        window = lines[:, step, :, 1:]
+    real = slots >= 0
+    scratch = intermediate_state_indices[real].long()
+    intermediate_conv_window[scratch, :steps] = lines[real][..., 1:].to(conv_state.dtype)
+    # The kernel shifts every draft into the slot, accepted or not; the commit repairs it.
+    conv_state[slots[real]] = torch.cat((first, x), -1)[real][..., steps:].to(conv_state.dtype)
+    return _activate((lines * weight).sum(-1), bias, activation).to(x.dtype).transpose(1, 2)

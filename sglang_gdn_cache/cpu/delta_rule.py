@@ -27,12 +27,12 @@ def _unit_heads(x: Tensor, value_heads: int) -> Tensor:
 
 def _step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One token of each row: its output, the next state, and the value that it wrote."""
+) -> tuple[Tensor, Tensor]:
+    """One token of each row: its output and the next state."""
     state = state * g.exp()[..., None, None]
     written = (v - (state @ k[..., None])[..., 0]) * beta[..., None]
     state.addcmul_(written[..., None], k[..., None, :])
-    return (state @ q[..., None])[..., 0], state, written
+    return (state @ q[..., None])[..., 0], state
 
 
 def packed_decode(
@@ -53,7 +53,7 @@ def packed_decode(
     v = mixed_qkv[:, -heads * v_dim :].reshape(rows, heads, v_dim).float()
     g, beta = gating(A_log, a, b, dt_bias)
     slots = ssm_state_indices.long()
-    o, state, _ = _step(initial_state[slots].float(), qk[:, 0] * scale, qk[:, 1], v, g[0], beta[0])
+    o, state = _step(initial_state[slots].float(), qk[:, 0] * scale, qk[:, 1], v, g[0], beta[0])
     if min(slots.tolist(), default=0) < 0:
         real = slots >= 0
         o[~real] = 0
@@ -144,3 +144,51 @@ def extend(
         if inplace_update and slot >= 0:
             initial_state[slot] = state
     return out, None, torch.cat(chunk_states)[None]
+
+
+def verify(
+    *,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    intermediate_states_buffer: Tensor,
+    intermediate_state_indices: Tensor,
+    cache_steps: int,
+    retrieve_parent_token: Tensor | None,
+    **_: object,
+) -> Tensor:
+    """Run each row's drafts. Their states go to scratch rows, and the slot stays as it was."""
+    heads = v.shape[2]
+    g, beta = gating(A_log, a, b.float(), dt_bias)
+    inputs = [
+        x[0].unflatten(0, (-1, cache_steps))
+        for x in (
+            _unit_heads(q, heads) * q.shape[-1] ** -0.5,
+            _unit_heads(k, heads),
+            v.float(),
+            g,
+            beta,
+        )
+    ]
+    rows = torch.arange(len(inputs[0]))
+    slots = initial_state_indices[rows].long()
+    state = initial_state_source[slots].float()
+    states = state.new_empty(len(rows), cache_steps, *state.shape[1:])
+    out = torch.empty_like(inputs[2])
+    for step in range(cache_steps):
+        if step and retrieve_parent_token is not None:
+            state = states[rows, retrieve_parent_token[rows, step]]
+        out[:, step], state = _step(state, *(x[:, step] for x in inputs))
+        states[:, step] = state
+    real = slots >= 0
+    scratch = intermediate_state_indices[rows][real].long()
+    intermediate_states_buffer[scratch, :cache_steps] = states[real].to(
+        intermediate_states_buffer.dtype
+    )
+    return out.flatten(0, 1)[None].to(v.dtype)

@@ -6,12 +6,14 @@ Each replaces a name in the module that calls it, so SGLang's kernels stay impor
 import functools
 import importlib
 import os
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from sglang.srt.platforms.interface import reject_out_of_tree_path
 
-from sglang_gdn_cache.cpu import conv, delta_rule, layers, state_copies
+from sglang_gdn_cache.cpu import conv, delta_rule, draft_tree, host_copies, layers, state_copies
 from sglang_gdn_cache.cpu.platform import ATTENTION_BACKEND
 
 POOL_SIZE_VARIABLE = "SGLANG_GDN_CPU_POOL_MB"
@@ -50,13 +52,17 @@ def install_runtime() -> None:
 @functools.cache
 def install_kernels() -> None:
     """What a worker needs to run its model."""
+    from sglang.kernels.ops.attention.fla.fused_norm_gate import FusedRMSNormGated
     from sglang.kernels.ops.attention.triton_gdn_fused_proj import (
         qwen3_5_gdn_prefill_projection_views,
     )
     from sglang.srt.mem_cache.allocation import get_last_loc_torch
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
     # Pinning needs an accelerator's driver, and SGLang does not always ask first.
     torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
+    # SGLang compiles a few tiny functions, which takes a C++ compiler and many seconds.
+    torch.compiler.set_stance("force_eager")
     _replace("mem_cache.allocation", get_last_loc_triton=get_last_loc_torch)
     _replace(
         "layers.attention.linear.gdn_backend",
@@ -69,16 +75,78 @@ def install_kernels() -> None:
         "layers.attention.linear.kernels.gdn_triton",
         chunk_gated_delta_rule=delta_rule.extend,
         fused_recurrent_gated_delta_rule_packed_decode=delta_rule.packed_decode,
+        fused_sigmoid_gating_delta_rule_update=delta_rule.verify,
     )
     _replace(
         "layers.attention.hybrid_linear_attn_backend",
         track_mamba_states_all_layers=state_copies.track_all_layers,
         track_mamba_states_if_needed=state_copies.track_one_layer,
+        scatter_mamba_states_after_mtp_verify=state_copies.commit_drafts,
     )
     _replace(
         "models.qwen3_5",
         fused_qkvzba_split_reshape_cat_contiguous=qwen3_5_gdn_prefill_projection_views,
         fused_sigmoid_mul=layers.sigmoid_mul,
+    )
+    _replace("models.qwen3_next", fused_qkvzba_split_reshape_cat=layers.split_interleaved)
+    _replace("models.qwen2_moe", fused_gate_sigmoid_mul_add=layers.add_shared_expert)
+    FusedRMSNormGated.forward = layers.gated_norm
+    # This would launch a Triton kernel that the platform's defaults have turned off.
+    MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None
+    _install_host_tier()
+
+
+def _install_host_tier() -> None:
+    _replace("mem_cache.pool_host.common", _cuda_host_register=lambda *_: None)
+    # These modules import their kernels only on a GPU, so there is no name to replace.
+    for module in ("mha", "mamba"):
+        vars(importlib.import_module(f"sglang.srt.mem_cache.pool_host.{module}")).update(
+            transfer_kv_all_layer_direct_lf_pf=host_copies.store_all_layers,
+            transfer_kv_per_layer_direct_pf_lf=host_copies.load_one_layer,
+            transfer_kv_mamba_lf_pf=host_copies.store_states,
+            transfer_kv_mamba_pf_lf=host_copies.load_states,
+        )
+
+
+def keep_overlap_in_speculation() -> None:
+    """SGLang turns overlap off for its own CPU engine. Here the GPU's scheduler runs."""
+    _replace("arg_groups.speculative_hook", _disable_overlap_schedule_for_cpu=lambda _: None)
+
+
+@functools.cache
+def install_speculation() -> None:
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    from sglang_gdn_cache.cpu.attention import TorchAttention, TorchDraftAttention
+
+    # SGLang imports this one kernel whatever the device.
+    kernels: Any = SimpleNamespace(reconstruct_indices_from_tree_mask=draft_tree.link_from_mask)
+    sys.modules.setdefault("sgl_kernel.speculative", kernels)
+    _replace(
+        "speculative.eagle_utils",
+        build_tree_kernel_efficient_func=draft_tree.build,
+        verify_tree_greedy_func=draft_tree.accept_greedy,
+        tree_speculative_sampling_target_only=draft_tree.accept_sampled,
+        top_k_renorm_prob=draft_tree.keep_top_k,
+        top_p_renorm_prob=draft_tree.keep_top_p,
+    )
+    _replace(
+        "speculative.eagle_worker_common",
+        assign_draft_cache_locs_contiguous_func=draft_tree.draft_locations,
+        fill_bonus_tokens_func=draft_tree.last_accepted,
+    )
+    _replace(
+        "speculative.spec_utils",
+        fill_front_out_cache_loc_func=draft_tree.leading_locations,
+        fill_accept_out_cache_loc_func=draft_tree.accepted_locations,
+    )
+    DraftBackendFactory._create_triton_prefill_backend = lambda self: (
+        ATTENTION_BACKEND,
+        TorchAttention(self.draft_model_runner),
+    )
+    DraftBackendFactory._create_triton_decode_backend = lambda self: (
+        ATTENTION_BACKEND,
+        TorchDraftAttention(self.draft_model_runner, self.topk, self.speculative_num_steps),
     )
 
 

@@ -4,11 +4,14 @@ A model with default initialisation forgets within a few tokens, so a wrong stat
 give right answers.
 """
 
+import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from sglang_gdn_cache.cpu.tokenizer import (
     CONTEXT,
@@ -36,13 +39,95 @@ _TEXT: dict[str, Any] = {
     "initializer_range": 0.08,
     "eos_token_id": SPECIAL_IDS["<|im_end|>"],
 }
+_EXPERTS: dict[str, Any] = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_PATCHES: dict[str, Any] = {"patch_size": 16, "temporal_patch_size": 2}
+_MTP_EMBEDDING_GAIN = 30
 
 
 def _qwen3_5() -> Any:
     return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT))
 
 
-KINDS = {"qwen3_5": _qwen3_5}
+def _qwen3_5_moe() -> Any:
+    config = transformers.Qwen3_5MoeTextConfig(**_TEXT, **_EXPERTS)
+    return transformers.Qwen3_5MoeForCausalLM(config)
+
+
+def _qwen3_next() -> Any:
+    return transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig(**_TEXT, **_EXPERTS))
+
+
+def _with_vision(text: dict[str, Any]) -> dict[str, Any]:
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+    vision = {
+        "depth": 1,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_heads": 2,
+        "out_hidden_size": text["hidden_size"],
+        "num_position_embeddings": 64,
+        "deepstack_visual_indexes": [],
+    }
+    return {
+        "text_config": text | {"rope_parameters": rope},
+        "vision_config": vision | _PATCHES,
+        "image_token_id": SPECIAL_IDS["<|image_pad|>"],
+        "video_token_id": SPECIAL_IDS["<|video_pad|>"],
+        "vision_start_token_id": SPECIAL_IDS["<|vision_start|>"],
+        "vision_end_token_id": SPECIAL_IDS["<|vision_end|>"],
+    }
+
+
+def _qwen3_5_vl() -> Any:
+    config = transformers.Qwen3_5Config(**_with_vision(_TEXT))
+    return transformers.Qwen3_5ForConditionalGeneration(config)
+
+
+def _qwen3_5_moe_vl() -> Any:
+    config = transformers.Qwen3_5MoeConfig(**_with_vision(_TEXT | _EXPERTS))
+    return transformers.Qwen3_5MoeForConditionalGeneration(config)
+
+
+def _qwen3_5_mtp() -> Any:
+    """A model that a draft can often predict, with an MTP head.
+
+    Large embeddings let the last token decide the next about half of the time, and the head
+    guesses from that token alone.
+    """
+    model = _qwen3_5()
+    model.config.mtp_num_hidden_layers = 1
+    model.model.embed_tokens.weight.mul_(_MTP_EMBEDDING_GAIN)
+    # That shrinks the state's share of the logits; sharper logits keep a wrong state visible.
+    model.lm_head.weight.mul_(4)
+    width = model.config.hidden_size
+    head = model.mtp = torch.nn.Module()
+    head.fc = torch.nn.Linear(2 * width, width, bias=False)
+    head.fc.weight.copy_(torch.eye(width, 2 * width) * _MTP_EMBEDDING_GAIN)
+    head.layers = copy.deepcopy(model.model.layers[-1:])
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head.add_module(name, copy.deepcopy(model.model.norm))
+    return model
+
+
+KINDS = {
+    "qwen3_5": _qwen3_5,
+    "qwen3_5_mtp": _qwen3_5_mtp,
+    "qwen3_5_moe": _qwen3_5_moe,
+    "qwen3_5_vl": _qwen3_5_vl,
+    "qwen3_5_moe_vl": _qwen3_5_moe_vl,
+    "qwen3_next": _qwen3_next,
+}
 
 
 def _lengthen_memory(model: Any) -> None:
@@ -62,6 +147,16 @@ def _speak_in_words(model: Any) -> None:
     model.lm_head.weight[silent] = 0
 
 
+def _processor(tokenizer: Any) -> Any:
+    size = {"shortest_edge": 64 * 64, "longest_edge": 1024 * 1024}
+    return transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(size=size, **_PATCHES),
+        video_processor=transformers.Qwen3VLVideoProcessor(**_PATCHES),
+        tokenizer=tokenizer,
+        chat_template=tokenizer.chat_template,
+    )
+
+
 def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
     """Write a model and its tokenizer to the folder `path`. Every call gives the same one."""
     if kind not in KINDS:
@@ -73,5 +168,31 @@ def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
         _lengthen_memory(model)
         _speak_in_words(model)
     model.save_pretrained(path)
-    build_tokenizer().save_pretrained(path)
+    tokenizer = build_tokenizer()
+    tokenizer.save_pretrained(path)
+    if hasattr(model.config, "vision_config"):
+        _processor(tokenizer).save_pretrained(path)
+    return path
+
+
+def build_adapter(path: str | Path, seed: int = 0) -> Path:
+    """Write a LoRA adapter for the "qwen3_5" kind. It changes the recurrent states."""
+    path = Path(path)
+    path.mkdir(parents=True, exist_ok=True)
+    rank, hidden, inner = 8, _TEXT["hidden_size"], _TEXT["intermediate_size"]
+    shapes = {
+        "gate_proj": (hidden, inner),
+        "up_proj": (hidden, inner),
+        "down_proj": (inner, hidden),
+    }
+    generator = torch.Generator().manual_seed(seed)
+    factors = {}
+    for layer in range(_TEXT["num_hidden_layers"]):
+        for module, (inputs, outputs) in shapes.items():
+            name = f"base_model.model.model.layers.{layer}.mlp.{module}"
+            for factor, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
+                factors[f"{name}.{factor}.weight"] = torch.randn(shape, generator=generator) / 8
+    save_file(factors, path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(shapes)}
+    (path / "adapter_config.json").write_text(json.dumps(config))
     return path

@@ -1,6 +1,7 @@
 """The platform class. SGLang loads it while it is itself half imported: import little here."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,30 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         ranks = server_args.tp_size * server_args.dp_size * server_args.pp_size
         if ranks > 1:
             os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(["0"] * ranks))
+        if server_args.lora_backend == "csgmv":
+            server_args.lora_backend = "torch_native"
+        if server_args.enable_hierarchical_cache and not server_args.enable_unified_memory:
+            server_args.hicache_io_backend = "direct"
+            server_args.hicache_mem_layout = "page_first_direct"
+        if server_args.speculative_algorithm:
+            from sglang_gdn_cache.cpu.install import keep_overlap_in_speculation
+
+            keep_overlap_in_speculation()
+            envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("EAGLE", "NEXTN", "NGRAM")
+
+    def get_speculative_worker_cls(self, algorithm: str) -> None:
+        """Keep SGLang's worker. This is the last hook before that is imported."""
+        from sglang_gdn_cache.cpu.install import install_speculation
+
+        install_speculation()
+
+    def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
+        from sglang_gdn_cache.cpu.draft_tree import verify_locations
+
+        return verify_locations
 
     def get_default_attention_backend(self) -> str:
         return ATTENTION_BACKEND

@@ -1,5 +1,7 @@
 """Stand-ins for the kernels that copy states between slots."""
 
+from typing import Any
+
 from torch import Tensor
 
 
@@ -37,3 +39,26 @@ def track_one_layer(
     track_all_layers(
         conv[None], ssm[None], slots, mask, destinations, batch_size, check_freed_slots
     )
+
+
+def commit_drafts(
+    caches: Any,
+    slots: Tensor,
+    accepted_steps: Tensor,
+    snapshot_slots: Tensor | None,
+    snapshot_steps: Tensor | None,
+    src_indices_raw: Tensor | None = None,
+    skip_ssm: bool = False,
+) -> None:
+    """Copy the states after accepted drafts out of scratch. A negative step or slot is skipped."""
+    pools = list(zip(caches.conv, caches.intermediate_conv_window, strict=True))
+    if not skip_ssm:
+        pools.append((caches.temporal, caches.intermediate_ssm))
+    for destinations, steps in ((slots, accepted_steps), (snapshot_slots, snapshot_steps)):
+        if destinations is None or steps is None:
+            continue
+        for row, (slot, step) in enumerate(zip(destinations.tolist(), steps.tolist(), strict=True)):
+            if min(slot, step) >= 0:
+                source = row if src_indices_raw is None else int(src_indices_raw[row])
+                for pool, scratch in pools:
+                    pool[:, slot] = scratch[:, source, step]
