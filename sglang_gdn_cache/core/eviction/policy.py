@@ -1,0 +1,186 @@
+"""The checkpoints as a tree of their own, ranked by a score that subclasses define."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from sglang_gdn_cache.core.eviction.reuse import Mark, Visit
+from sglang_gdn_cache.core.placement import Place
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    key: int
+    depth: int
+    parent: "Checkpoint | None" = None
+    """The nearest checkpoint above: where a request restores if this one is gone."""
+    children: "dict[int, Checkpoint]" = field(default_factory=dict)
+    stamp: float = 0.0
+    marks: list[Mark] = field(default_factory=list)
+    ticket: int = 0
+    """Names the one heap entry that is current; 0 for none."""
+
+    @property
+    def gain(self) -> int:
+        """The prefill that a hit here saves."""
+        return self.depth - (self.parent.depth if self.parent else 0)
+
+
+_Entry = tuple[float, int, Checkpoint]
+
+
+class Policy:
+    """A leaf is charged its state and the KV back to its parent, since they leave together.
+
+    An inner checkpoint is charged its state alone. One with several children is a shared
+    prefix, and is not offered as a victim while they stay.
+    """
+
+    def __init__(self, state_tokens: float) -> None:
+        """`state_tokens` is the KV that costs as much as one state."""
+        self.checkpoints: dict[int, Checkpoint] = {}
+        self._state_tokens = state_tokens
+        self._root = Checkpoint(-1, 0)
+        self._tickets = itertools.count(1)
+        self._leaves: list[_Entry] = []
+        self._inner: list[_Entry] = []
+
+    def admit(self, visit: Visit, hit: int | None) -> None:
+        """A request starts, from checkpoint `hit` if any."""
+        if (checkpoint := self.checkpoints.get(hit)) is not None:  # type: ignore[arg-type]
+            checkpoint.stamp = self._now()
+            self._rank(checkpoint)
+
+    def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
+        """Note a wanted save, granted or not, and return the score that it would have."""
+        return self._score(self._candidate(-1, depth, parent), place is Place.REPLY)
+
+    def add(
+        self,
+        key: int,
+        visit: Visit | None,
+        depth: int,
+        place: Place,
+        parent: int | None,
+        below: Iterable[int] = (),
+    ) -> None:
+        """A new checkpoint. `below` are the children of `parent` that it now stands above."""
+        checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
+        above = self._above(checkpoint)
+        for child in [above.children.pop(child_key) for child_key in below]:
+            child.parent = checkpoint
+            checkpoint.children[child.key] = child
+            self._rank(child)
+        above.children[key] = checkpoint
+        self._added(checkpoint, visit, place)
+        self._rank(checkpoint)
+        self._rank(above)
+
+    def remove(self, key: int) -> None:
+        checkpoint = self.checkpoints.pop(key)
+        checkpoint.ticket = 0
+        above = self._above(checkpoint)
+        del above.children[key]
+        for child in checkpoint.children.values():
+            child.parent = checkpoint.parent
+            above.children[child.key] = child
+            self._rank(child)
+        self._removed(checkpoint)
+        self._rank(above)
+
+    def children_of(self, key: int | None) -> Iterator[Checkpoint]:
+        return iter((self._root if key is None else self.checkpoints[key]).children.values())
+
+    def cheapest(
+        self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
+    ) -> tuple[float, Checkpoint] | None:
+        """The lowest score among the checkpoints that may leave. Ties go to the oldest."""
+        heaps = [self._leaves] if leaves_only else [self._leaves, self._inner]
+        found = [entry for heap in heaps if (entry := _first(heap, may_leave))]
+        if not found:
+            return None
+        score, _, checkpoint = min(found)
+        return score, checkpoint
+
+    def evicting(self, score: float) -> None:
+        """The checkpoint that `cheapest` named, at `score`, is about to leave."""
+
+    def _now(self) -> float:
+        return 0.0
+
+    def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
+        raise NotImplementedError
+
+    def _added(self, checkpoint: Checkpoint, visit: Visit | None, place: Place) -> None:
+        pass
+
+    def _removed(self, checkpoint: Checkpoint) -> None:
+        pass
+
+    def _density(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
+        """Tokens that a hit saves, for each token's worth of memory held."""
+        gain = checkpoint.gain
+        return gain / (self._state_tokens + (gain if is_leaf else 0))
+
+    def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
+        above = None if parent is None else self.checkpoints[parent]
+        return Checkpoint(key, depth, above, stamp=self._now())
+
+    def _above(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint.parent or self._root
+
+    def _rank(self, checkpoint: Checkpoint) -> None:
+        if checkpoint is self._root or len(checkpoint.children) > 1:
+            checkpoint.ticket = 0
+            return
+        heap = self._inner if checkpoint.children else self._leaves
+        checkpoint.ticket = next(self._tickets)
+        score = self._score(checkpoint, not checkpoint.children)
+        heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
+        if len(heap) > 4 * len(self.checkpoints) + 64:
+            heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
+
+
+def _first(heap: list[_Entry], may_leave: Callable[[Checkpoint], bool]) -> _Entry | None:
+    held = []
+    while heap:
+        _, ticket, checkpoint = heap[0]
+        if ticket != checkpoint.ticket:
+            heapq.heappop(heap)
+        elif may_leave(checkpoint):
+            break
+        else:
+            held.append(heapq.heappop(heap))
+    first = heap[0] if heap else None
+    for entry in held:
+        heapq.heappush(heap, entry)
+    return first
+
+
+class Lru(Policy):
+    """The checkpoint that was saved or restored longest ago leaves first."""
+
+    _uses = 0
+
+    def _now(self) -> float:
+        self._uses += 1
+        return self._uses
+
+    def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
+        return checkpoint.stamp
+
+
+class GreedyDual(Policy):
+    """FlashStates' joint GreedyDual-Size: prefill saved per byte, on top of a rising floor."""
+
+    _floor = 0.0
+
+    def evicting(self, score: float) -> None:
+        self._floor = max(self._floor, score)
+
+    def _now(self) -> float:
+        return self._floor
+
+    def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
+        return checkpoint.stamp + self._density(checkpoint, is_leaf)

@@ -1,0 +1,102 @@
+"""The chance of reuse by age, counted for each kind of mark."""
+
+from collections.abc import Hashable
+
+from sglang_gdn_cache.core.placement import Place
+
+# Where each age starts, in ticks.
+AGES = (0, *(round(4 * 1.5**step) for step in range(24)))
+_WIDTHS = [end - start for start, end in zip(AGES, (*AGES[1:], 2 * AGES[-1]), strict=True)]
+_REFIT_TICKS = 64
+# How many reuses a cohort must see for its own counts to weigh as much as its parent's.
+_TRUST = 4.0
+_TRUST_AGE = 8.0
+_MEMORY = 4096
+
+
+class Cohort:
+    """Marks that look alike. Each of its counts is also its parent's."""
+
+    def __init__(self, parent: "Cohort | None", prior: float) -> None:
+        self.parent = parent
+        self.prior = prior
+        self.line: list[Cohort] = [self, *(parent.line if parent else ())]
+        self.reused = [0.0] * len(AGES)
+        self.passed = [0.0] * len(AGES)
+        self.waiting = [0] * len(AGES)
+        self.hazards: list[float] = []
+        self.rates: dict[int, float] = {}
+        self.fitted = -1
+
+    def enter(self) -> None:
+        for cohort in self.line:
+            cohort.waiting[0] += 1
+
+    def survive(self, age: int) -> None:
+        for cohort in self.line:
+            cohort.waiting[age] -= 1
+            cohort.waiting[age + 1] += 1
+            cohort.passed[age] += 1
+
+    def leave(self, age: int, reused: bool) -> None:
+        for cohort in self.line:
+            cohort.waiting[age] -= 1
+            cohort.reused[age] += reused
+
+
+class Survival:
+    def __init__(self) -> None:
+        self._cohorts: dict[tuple, Cohort] = {}
+        self._ticks = 0
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    def cohort(self, features: tuple[Hashable, ...]) -> Cohort:
+        if (cohort := self._cohorts.get(features)) is None:
+            parent = self.cohort(features[:-1]) if len(features) > 1 else None
+            cohort = self._cohorts[features] = Cohort(parent, 0.01 if features[0] is Place.CHUNK else 0.05)
+        return cohort
+
+    def rate(self, cohort: Cohort, age: int) -> float:
+        """Reuses per tick held, if a mark of this age is kept for the best length of time."""
+        hazards = self._fit(cohort)
+        if (best := cohort.rates.get(age)) is None:
+            best, reuses, ticks, alive = 0.0, 0.0, 0.0, 1.0
+            for hazard, width in zip(hazards[age:], _WIDTHS[age:], strict=True):
+                reuses += alive * hazard
+                ticks += alive * (1 - hazard / 2) * width
+                alive *= 1 - hazard
+                best = max(best, reuses / ticks)
+            cohort.rates[age] = best
+        return best
+
+    def _fit(self, cohort: Cohort) -> list[float]:
+        """The chance of a reuse at each age, for a mark that has reached it."""
+        epoch = self._ticks // _REFIT_TICKS
+        if cohort.fitted == epoch:
+            return cohort.hazards
+        cohort.fitted, cohort.rates = epoch, {}
+        for age, (reused, passed) in enumerate(zip(cohort.reused, cohort.passed, strict=True)):
+            if reused + passed > _MEMORY:
+                keep = _MEMORY / (reused + passed)
+                cohort.reused[age], cohort.passed[age] = reused * keep, passed * keep
+        trials = [
+            reused + passed + waiting / 2
+            for reused, passed, waiting in zip(
+                cohort.reused, cohort.passed, cohort.waiting, strict=True
+            )
+        ]
+        if cohort.parent:
+            shape = self._fit(cohort.parent)
+            expected = sum(hazard * count for hazard, count in zip(shape, trials, strict=True))
+            scale = (sum(cohort.reused) + _TRUST) / (expected + _TRUST)
+            priors = [min(hazard * scale, 0.9) for hazard in shape]
+            trust = _TRUST_AGE
+        else:
+            priors, trust = [cohort.prior] * len(AGES), 0.5
+        cohort.hazards = [
+            (reused + trust) / (count + trust / prior)
+            for reused, count, prior in zip(cohort.reused, trials, priors, strict=True)
+        ]
+        return cohort.hazards
