@@ -1,8 +1,9 @@
-"""Restore's three orderings between two streams, each against a slow producer."""
+"""Restore's orderings between streams, each against a slow producer, with the engine's fences."""
 
 import pytest
 import torch
 
+from sglang_gdn_cache.engine.fences import Fences
 from sglang_gdn_cache.kernels import Restorer
 from tests.kernels.pools import ids
 
@@ -13,6 +14,7 @@ pytestmark = [
 
 SOURCE, DESTINATION = 1, 2
 CHECKPOINT, STALE = 1.0, 2.0
+PROCESSED, RUNNING = 1, 2
 
 
 def dawdle():
@@ -28,7 +30,10 @@ class Streams:
         self.restorer = Restorer([self.pool])
         self.rows = ids([SOURCE], "cuda"), ids([DESTINATION], "cuda")
         # Unequal priorities keep the two off one hardware queue, which would order them.
-        self.schedule, self.forward = torch.cuda.Stream(priority=-1), torch.cuda.Stream()
+        self.schedule = torch.cuda.Stream(priority=-1)
+        self.forward, self.transfer = torch.cuda.Stream(), torch.cuda.Stream()
+        self.fences = Fences(self.schedule, self.forward, [self.transfer])
+        self.fences.processed, self.fences.launched = PROCESSED, RUNNING
 
     def reset(self, source):
         self.source.fill_(source)
@@ -36,37 +41,43 @@ class Streams:
         self.seen.zero_()
         torch.cuda.synchronize()
 
-    def restore_after_slow_forward(self, forward, fenced):
-        with torch.cuda.stream(self.forward):
+    def restore_after(self, stream, slow_work, fenced, source=PROCESSED, destination=PROCESSED):
+        with torch.cuda.stream(stream):
             dawdle()
-            forward()
-            done = self.forward.record_event()
+            slow_work()
         with torch.cuda.stream(self.schedule):
             if fenced:
-                self.schedule.wait_event(done)
+                self.fences.before_copy(source, destination)
             self.restorer(*self.rows)
         torch.cuda.synchronize()
 
 
 def after_the_sources_last_writer(s, fenced):
     s.reset(source=STALE)
-    s.restore_after_slow_forward(lambda: s.source.fill_(CHECKPOINT), fenced)
+    s.restore_after(s.forward, lambda: s.source.fill_(CHECKPOINT), fenced, source=RUNNING)
     return bool((s.destination == CHECKPOINT).all())
 
 
 def after_the_destinations_last_writer(s, fenced):
     s.reset(source=CHECKPOINT)
-    s.restore_after_slow_forward(lambda: s.destination.fill_(STALE), fenced)
+    s.restore_after(s.forward, lambda: s.destination.fill_(STALE), fenced, destination=RUNNING)
     return bool((s.destination == CHECKPOINT).all())
 
 
-def after_the_destinations_last_reader(s, fenced):
+def after_the_destinations_write_back_to_the_host(s, fenced):
     s.reset(source=CHECKPOINT)
-    s.restore_after_slow_forward(lambda: s.seen.copy_(s.destination), fenced)
+    s.restore_after(s.transfer, lambda: s.seen.copy_(s.destination), fenced)
     return bool((s.seen == STALE).all())
 
 
+def after_the_sources_load_from_the_host(s, fenced):
+    s.reset(source=STALE)
+    s.restore_after(s.transfer, lambda: s.source.fill_(CHECKPOINT), fenced)
+    return bool((s.destination == CHECKPOINT).all())
+
+
 def before_the_forward_that_reads_it(s, fenced):
+    """This fence is SGLang's own, at the start of every forward."""
     s.reset(source=CHECKPOINT)
     with torch.cuda.stream(s.schedule):
         dawdle()
@@ -84,7 +95,8 @@ def before_the_forward_that_reads_it(s, fenced):
     [
         after_the_sources_last_writer,
         after_the_destinations_last_writer,
-        after_the_destinations_last_reader,
+        after_the_destinations_write_back_to_the_host,
+        after_the_sources_load_from_the_host,
         before_the_forward_that_reads_it,
     ],
 )
@@ -94,3 +106,16 @@ def test_a_restore_is_right_with_its_fence_and_wrong_without(is_right):
     is_right(streams, fenced=True)
     assert is_right(streams, fenced=True)
     assert not is_right(streams, fenced=False)
+
+
+def test_a_restore_does_not_wait_for_a_forward_that_uses_neither_slot():
+    s = Streams()
+    with torch.cuda.stream(s.forward):
+        for _ in range(10):
+            dawdle()
+    with torch.cuda.stream(s.schedule):
+        s.fences.before_copy(PROCESSED, PROCESSED)
+        s.restorer(*s.rows)
+    s.schedule.synchronize()
+    assert not s.forward.query()
+    torch.cuda.synchronize()

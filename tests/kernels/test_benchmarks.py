@@ -2,6 +2,8 @@
 
 import importlib.util
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -79,3 +81,15 @@ def test_the_gpu_check_fails_when_any_step_does(failing, monkeypatch):
     for step in "kernel_tests", "sweep", "benchmark", "server_parity":
         monkeypatch.setattr(gpu_check, step, lambda step=step: step != failing)
     assert gpu_check.main() == (failing is not None)
+
+
+def test_the_gpu_tests_and_the_benchmark_load_on_a_host_without_sglang():
+    script = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["sglang", "transformers", "tabulate", "requests", "psutil"]))
+for path in sys.argv[1:]:
+    runpy.run_path(path)
+"""
+    paths = [restore.__file__, *gpu_check.ROOT.glob("tests/gpu/*.py")]
+    assert len(paths) > 1
+    subprocess.run([sys.executable, "-c", script, *paths], cwd=gpu_check.ROOT, check=True)
