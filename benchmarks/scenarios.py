@@ -1,0 +1,70 @@
+"""Eleven situations that should hit, on live servers: stock's default, its most eager, ours."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from sglang_gdn_cache.harness.command import positive, workspace
+from sglang_gdn_cache.harness.contestants import DEFAULT, EAGER, OURS
+from sglang_gdn_cache.harness.models import small_model
+from sglang_gdn_cache.harness.reference import Reference
+from sglang_gdn_cache.harness.scenarios import CHUNK, SCENARIOS, SIZE, Outcome, Setting, play
+
+Results = dict[str, dict[str, Outcome]]
+
+
+def measure(setting: Setting, chunk: int) -> Results:
+    flags = ["--page-size", setting.page, "--chunked-prefill-size", chunk]
+    flags += ["--max-mamba-cache-size", 64]
+    results = {}
+    with workspace() as folder:
+        model = small_model(folder)
+        reference = Reference(model)
+        for contestant in DEFAULT, EAGER, OURS:
+            print(f"Starting {contestant.name}", file=sys.stderr)
+            with contestant.server(model, *flags, log=folder / "server.log") as server:
+                names = tqdm(SCENARIOS, contestant.name, disable=None)
+                results[contestant.name] = {n: play(n, server, reference, setting) for n in names}
+    return results
+
+
+def cell(outcome: Outcome) -> str:
+    return ", ".join(str(hit.cached) for hit in outcome.hits) + ("" if outcome.met else " (miss)")
+
+
+def table(results: Results) -> str:
+    rows = [
+        [name, ", ".join(str(hit.at_least) for hit in results[OURS.name][name].hits)]
+        + [cell(outcomes[name]) for outcomes in results.values()]
+        for name in SCENARIOS
+    ]
+    columns = [outcomes.values() for outcomes in results.values()]
+    rows += [
+        ["Met", "", *(f"{sum(o.met for o in column)} of {len(column)}" for column in columns)],
+        ["Worst logprob error", "", *(f"{max(o.worst_error for o in c):.0e}" for c in columns)],
+    ]
+    return tabulate(rows, ["Cached tokens", "at least", *results], "github", disable_numparse=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--size", type=positive, default=SIZE, help="tokens of common text")
+    parser.add_argument("--page-size", type=positive, default=1)
+    parser.add_argument("--chunked-prefill-size", type=positive, default=CHUNK)
+    args = parser.parse_args()
+
+    results = measure(Setting(args.size, args.page_size), args.chunked_prefill_size)
+    if args.json:
+        print(json.dumps(results, indent=2, default=lambda o: asdict(o) | {"met": o.met}))
+    else:
+        print(table(results))
+    return 0 if all(outcome.met for outcome in results[OURS.name].values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

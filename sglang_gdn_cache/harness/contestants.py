@@ -1,0 +1,37 @@
+"""Our cache, and the settings of stock SGLang that it is measured against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sglang_gdn_cache.harness.server import Server
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    flags: tuple[object, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def server(self, model: str | Path, *flags: object, log: Path | None = None) -> Server:
+        return Server(model, *self.flags, *flags, env=self.env, log=log)
+
+
+_EVERY_BOUNDARY = ("--hybrid-cache-checkpoints-level", 3)
+_SKIP_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
+
+OURS = Contestant("ours", ("--enable-gdn-cache",))
+DEFAULT = Contestant("stock default")
+EAGER = Contestant("stock eager", _EVERY_BOUNDARY)
+DENSE = Contestant("stock eager, every 64", (*_EVERY_BOUNDARY, "--mamba-track-interval", 64))
+FEWEST_SLOTS = Contestant(
+    "stock fewest slots", ("--mamba-radix-cache-strategy", "extra_buffer_lazy"), _SKIP_DECODE_LOCK
+)
+NO_BUFFER = Contestant(
+    "stock no_buffer",
+    ("--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule", *_EVERY_BOUNDARY),
+    _SKIP_DECODE_LOCK,
+)
+UNIFIED = Contestant(
+    "stock unified memory", (*FEWEST_SLOTS.flags, "--enable-unified-memory"), _SKIP_DECODE_LOCK
+)

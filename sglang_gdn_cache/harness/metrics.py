@@ -1,0 +1,35 @@
+"""What a server with --enable-metrics says of its slots."""
+
+import time
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from sglang_gdn_cache.harness.server import Server, ServerError
+
+_SETTLE_SECONDS = 30
+
+
+def samples(server: Server, name: str) -> list[Sample]:
+    response = requests.get(f"{server.url}/metrics", timeout=60)
+    response.raise_for_status()
+    families = text_string_to_metric_families(response.text)
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def total(server: Server, name: str) -> int:
+    """A counter, summed over its labels."""
+    return int(sum(sample.value for sample in samples(server, name)))
+
+
+def require_no_leak(server: Server, pool: int) -> None:
+    """Wait until each of the `pool` slots is free or a checkpoint, as when a server is idle."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        roles = {s.labels["role"]: s.value for s in samples(server, "sglang:gdn_cache_slots")}
+        if roles.get("free", 0) + roles.get("checkpoint", 0) == sum(roles.values()) == pool:
+            return
+        if time.monotonic() > deadline:
+            raise ServerError(f"An idle server with {pool} slots has {roles}. See {server.log}.")
+        time.sleep(0.05)
