@@ -18,6 +18,8 @@ class Op(NamedTuple):
     """The request's row in the table that maps requests to slots."""
     live: Slot
     source: Slot | None = None
+    previous_writer: int = 0
+    """The last step that may write a cold `live` slot on behalf of an earlier owner."""
 
 
 def op_for(row: int, live: Slot, source: Slot | None, depth: int | None) -> Op:
@@ -28,7 +30,7 @@ def op_for(row: int, live: Slot, source: Slot | None, depth: int | None) -> Op:
     if live.warm and live.depth == depth:
         return Op(Action.CONTINUE, row, live)
     if not live.warm and source is not None and source.warm and source.depth == depth:
-        return Op(Action.RESTORE, row, live, source)
+        return Op(Action.RESTORE, row, live, source, live.writer)
     if not live.warm and source is None and depth == 0:
-        return Op(Action.START_COLD, row, live)
+        return Op(Action.START_COLD, row, live, None, live.writer)
     raise StateError(f"no state for a forward from depth {depth}: {live=}, {source=}")

@@ -119,9 +119,7 @@ class Placement:
             return cuts[1].depth  # The first rides along as this forward's snapshot.
         return cuts[0].depth if cuts else None
 
-    def saves(
-        self, points: Sequence[Point], start: int, end: int, saved: int, more: bool
-    ) -> Saves:
+    def saves(self, points: Sequence[Point], start: int, end: int, saved: int, more: bool) -> Saves:
         """The saves of a prefill forward over [start, end).
 
         `saved` is the depth of the path's deepest checkpoint; `more` says that another

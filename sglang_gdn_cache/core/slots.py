@@ -49,6 +49,8 @@ class Ledger:
     def __init__(self) -> None:
         self.held: Counter[Role] = Counter()
         self.pinned = 0
+        self.changed = True
+        """Set by every change of role, for whoever reports the counts to clear."""
         self.freed_writer = 0
         """The latest step that writes any freed slot, and so may write a newly taken one."""
 
@@ -106,4 +108,4 @@ class Ledger:
             self.held[slot.role] -= 1
         if role is not Role.FREE:
             self.held[role] += 1
-        slot.role = role
+        slot.role, self.changed = role, True

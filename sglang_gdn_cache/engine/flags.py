@@ -1,0 +1,58 @@
+"""The launcher's flags, and what they change in SGLang's own settings."""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from sglang_gdn_cache.engine import settings
+from sglang_gdn_cache.engine.settings import BACKEND, ENABLE_FLAG, Settings
+from sglang_gdn_cache.engine.version import require_supported_sglang
+
+
+def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
+    original(parser)
+    group = parser.add_argument_group("sglang-gdn-cache")
+    group.add_argument(
+        ENABLE_FLAG,
+        action="store_true",
+        help="Cache prefixes of a hybrid linear-attention model with sglang-gdn-cache. "
+        f"The same as --radix-cache-backend {BACKEND}.",
+    )
+    for option in fields(Settings):
+        choices = option.metadata.get("choices")
+        group.add_argument(
+            settings.flag_of(option.name),
+            type=functools.partial(_parse, option.name),
+            metavar="{" + ",".join(choices) + "}" if choices else "N",
+            help=f"{option.metadata['help']} Default: {option.default}.",
+        )
+
+
+def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    backend = getattr(args, "radix_cache_backend", None)
+    if getattr(args, "enable_gdn_cache", False):
+        if backend not in (None, BACKEND):
+            raise ValueError(
+                f"{ENABLE_FLAG} conflicts with --radix-cache-backend {backend}. Drop one of them."
+            )
+        backend = args.radix_cache_backend = BACKEND
+    if backend == BACKEND:
+        require_supported_sglang()
+    for option in fields(Settings):
+        value = getattr(args, f"gdn_cache_{option.name}", None)
+        if value is None:
+            continue
+        if backend != BACKEND:
+            raise ValueError(f"{settings.flag_of(option.name)} needs {ENABLE_FLAG}. Add it.")
+        os.environ[settings.variable_of(option.name)] = str(value)
+    return original(cls, args)
+
+
+def _parse(name: str, text: str) -> Any:
+    try:
+        return settings.parse(name, text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

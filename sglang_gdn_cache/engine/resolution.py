@@ -1,0 +1,48 @@
+"""Our part in SGLang's resolution of its settings, which runs once, in the launcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+
+from sglang_gdn_cache.engine import modes, seams, settings
+from sglang_gdn_cache.engine.version import require_supported_sglang
+
+REQUIRED = {
+    # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
+    "mamba_radix_cache_strategy": "extra_buffer",
+    # Decode saves by promotion. A decode graph must never see a snapshot mask: it would keep it.
+    "disable_mamba_decode_tracking": True,
+    # Lifts the cap of one state per path.
+    "hybrid_cache_checkpoints_level": 3,
+    # Without it the OpenAI and Anthropic routes report no cached tokens.
+    "enable_cache_report": True,
+}
+
+
+def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
+    ours = resolving_view(server_args).radix_cache_backend == settings.BACKEND
+    settings.set_enabled(ours)
+    if ours:
+        require_supported_sglang()
+        settings.Settings.from_environment()
+        modes.refuse_flags(server_args)
+        seams.install()
+        required = dict(REQUIRED)
+        if resolving_view(server_args).speculative_algorithm is not None:
+            # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
+            del required["disable_mamba_decode_tracking"]
+        declare_resolution(server_args, "sglang-gdn-cache", **required)
+    previous(server_args)
+
+
+def with_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
+    if settings.enabled():
+        modes.refuse_model(server_args)
+    previous(server_args)
+
+
+def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
+    previous(server_args)
+    if settings.enabled():
+        modes.check_resolved(server_args)

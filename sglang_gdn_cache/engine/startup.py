@@ -1,0 +1,91 @@
+"""Building the cache inside a scheduler process."""
+
+import logging
+from typing import Any
+
+from sglang.srt.mem_cache.registry import create_unified_radix_cache
+from sglang.srt.runtime_context import get_memory, get_schedule
+
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.cache import GdnRadixCache
+from sglang_gdn_cache.engine.fences import Fences
+from sglang_gdn_cache.engine.markers import Markers
+from sglang_gdn_cache.engine.metrics import metrics_for
+from sglang_gdn_cache.engine.settings import ENABLE_FLAG
+from sglang_gdn_cache.kernels import Restorer
+
+logger = logging.getLogger(__name__)
+
+LEAST_SLOTS = 2
+
+
+def build_cache(ctx: Any) -> GdnRadixCache:
+    """The factory behind `--radix-cache-backend gdn`."""
+    _check_hooks()
+    allocator = ctx.params.token_to_kv_pool_allocator
+    if not ctx.is_hybrid_ssm:
+        raise ValueError(f"This model has no linear-attention layers. Drop {ENABLE_FLAG}.")
+    slots = allocator.state_slots.schedulable_available_size()
+    _check_pool(allocator.state, slots)
+    cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=GdnRadixCache)
+    state = allocator.state.pool.mamba_cache
+    restorer = Restorer([*state.conv, state.temporal])
+    cache.attach(restorer, Fences())
+    cache.markers = Markers.learn(ctx.tp_worker.tokenizer)
+    cache.metrics = metrics_for(ctx)
+    cache.report_metrics()
+    running = ctx.tp_worker.model_runner.max_running_requests
+    logger.info(
+        "GDN cache: %d slots of %.2f MB (%d linear layers, %s); up to %d running requests hold "
+        "one each, and checkpoints have the rest; page size %d; %s eviction.",
+        slots,
+        restorer.slot_bytes / 1e6,
+        len(allocator.state.layer_map),
+        "memory shared with KV" if get_memory().enable_unified_memory else "a pool of their own",
+        running,
+        cache.page_size,
+        cache.settings.eviction,
+    )
+    return cache
+
+
+def attach_streams(cache: GdnRadixCache, scheduler: Any) -> None:
+    transfers = []
+    if cache.cache_controller is not None:
+        engine = cache.cache_controller.l2_transfer_engine
+        transfers = [
+            engine.device_to_host_stream,
+            engine.fenced_device_to_host_stream,
+            engine.host_to_device_stream,
+        ]
+    overlaps = get_schedule().launches_before_result
+    cache.worker.fences = Fences(
+        scheduler.schedule_stream,
+        scheduler.forward_stream if overlaps else scheduler.schedule_stream,
+        transfers,
+        slots_move=get_memory().enable_unified_memory,
+    )
+
+
+def _check_hooks() -> None:
+    if missing := seams.not_in_force():
+        raise RuntimeError(
+            f"{ENABLE_FLAG}: these hooks did not take hold: "
+            f"{', '.join(seam.target for seam in missing)}. Another plugin may replace them; "
+            "run `sglang-gdn-cache doctor`."
+        )
+
+
+def _check_pool(state: Any, slots: int) -> None:
+    if slots < LEAST_SLOTS:
+        raise ValueError(
+            f"{ENABLE_FLAG} needs at least {LEAST_SLOTS} state slots, one for a request and one "
+            f"for a checkpoint, but the pool has {slots}. Raise --max-mamba-cache-size or "
+            "--mamba-full-memory-ratio."
+        )
+    pool = state.pool
+    if state.own_state or getattr(pool, "_slot_siblings", ()) or getattr(pool, "extra_parts", ()):
+        raise ValueError(
+            "This model keeps more state in a slot than the conv window and the SSM matrix "
+            f"that a restore copies. Drop {ENABLE_FLAG}."
+        )

@@ -1,0 +1,28 @@
+"""SGLang's entry into the package. It runs in every process of a server, with or without us."""
+
+from typing import Any
+
+from sglang_gdn_cache.engine import seams, settings
+
+
+def register() -> None:
+    # The flags come first, so that they can explain themselves even on a wrong SGLang.
+    seams.install(seam for seam in seams.SEAMS if seam.always)
+
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.mem_cache.registry import register_radix_cache_backend
+
+    from sglang_gdn_cache.engine import resolution
+
+    register_resolution_hook("validate_prefill_decode_interval")(resolution.before_the_model)
+    register_resolution_hook("handle_model_specific_adjustments")(resolution.with_the_model)
+    register_resolution_hook("validate_training_free_loop")(resolution.at_the_end)
+    register_radix_cache_backend(settings.BACKEND, _build_cache)
+    if settings.enabled():
+        seams.install()
+
+
+def _build_cache(ctx: Any) -> Any:
+    from sglang_gdn_cache.engine.startup import build_cache
+
+    return build_cache(ctx)
