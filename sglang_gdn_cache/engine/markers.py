@@ -4,7 +4,7 @@ import logging
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import dropwhile, takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -103,10 +103,9 @@ class _Probe:
         reply_end, user = self._split(
             _between(text, _ANSWER, _FOLLOW_UP), self._render(chat[:2]).partition(_ANSWER)[2]
         )
-        # Some templates open the reply as they close the question, asked to or not.
-        assistant = assistant or question_end
         prompt = self._render(chat[:1], add_generation_prompt=True).partition(_QUESTION)[2]
-        assistant = self._as_prompted(assistant, self._encode(prompt))
+        # Some templates open the reply as they close the question, asked to or not.
+        assistant = self._as_prompted(assistant, prompt) or self._as_prompted(question_end, prompt)
         if not user or not assistant:
             raise ValueError("the chat template does not open its messages with special tokens")
         return self._system(user), user, assistant, reply_end
@@ -116,30 +115,29 @@ class _Probe:
             text = self._render([("system", _SYSTEM), ("user", _QUESTION)])
         except Exception:  # The template has no system role.
             return ()
-        head = text.partition(_SYSTEM)[0].removeprefix(self._tokenizer.bos_token or "")
-        # The role's name may be followed by text that varies, such as today's date.
-        opener = self._marker(self._encode(head))[: len(user)]
+        head = self._encode(text.partition(_SYSTEM)[0])
+        # Some tokenizers name the token that opens every message as their BOS.
+        if head[:1] == (self._tokenizer.bos_token_id,) != user[:1]:
+            head = head[1:]
+        opener = self._marker(head)
         return opener if _SYSTEM in text and opener != user else ()
 
     def _split(self, gap: str, closing: str) -> tuple[Tokens, Tokens]:
         tokens = self._encode(gap)
-        shared = len(commonprefix([tokens, self._encode(closing)]))
+        shared = _shared(tokens, self._encode(closing))
         return self._marker(tokens[:shared]), self._marker(tokens[shared:])
 
-    def _as_prompted(self, opener: Tokens, prompt: Tokens) -> Tokens:
+    def _as_prompted(self, opener: Tokens, prompt: str) -> Tokens:
         """Cut `opener` to what a past reply and a generation prompt have in common."""
-        if not opener or opener[0] not in prompt:
-            return opener
-        return self._marker(commonprefix([opener, prompt[prompt.index(opener[0]) :]]))
+        tokens = self._encode(prompt)
+        if not opener or opener[0] not in tokens:
+            return ()
+        return opener[: _shared(opener, tokens[tokens.index(opener[0]) :])]
 
     def _marker(self, tokens: Sequence[int]) -> Tokens:
-        """From the first special token, less trailing white space, which merges with content."""
-        marker = list(tokens)
-        while marker and marker[0] not in self._special:
-            del marker[0]
-        while marker and not self._tokenizer.decode(marker[-1:]).strip():
-            del marker[-1]
-        return tuple(marker)
+        """From the first special token up to any white space, which may merge with content."""
+        marker = dropwhile(lambda token: token not in self._special, tokens)
+        return tuple(takewhile(lambda token: self._tokenizer.decode([token]).strip(), marker))
 
     def _encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
@@ -151,6 +149,10 @@ class _Probe:
                 messages, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         )
+
+
+def _shared(a: Tokens, b: Tokens) -> int:
+    return sum(takewhile(bool, map(int.__eq__, a, b)))
 
 
 def _between(text: str, before: str, after: str) -> str:

@@ -1,0 +1,87 @@
+"""The `sglang:gdn_cache_*` Prometheus metrics."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.slots import Role
+from sglang_gdn_cache.core.stats import Stats
+
+PREFIX = "sglang:gdn_cache_"
+
+# By field of `Stats`: the help text, and the label that splits it with that label's values.
+_COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
+    "requests": ("Requests admitted, by the reason that their reply gives.", "reason", Reason),
+    "tokens_lost": ("Prompt tokens seen before but computed again.", "reason", Reason),
+    "tokens_restored": ("Prompt tokens that a checkpoint spared.", None, ()),
+    "saves": ("Checkpoints published, by their place in the request.", "place", Place),
+    "skips": ("Saves that were wanted but not made.", "cause", Skip),
+    "restores": ("States copied into a live slot.", None, ()),
+    "evictions": ("Checkpoints evicted.", None, ()),
+}
+
+
+class Metrics:
+    """One cache's series. Each exists from the start, so that `rate()` sees its first step."""
+
+    def __init__(self, labels: Mapping[str, Any], registry: Any = None) -> None:
+        # The client picks its multiprocess mode on import, by a variable that SGLang sets late.
+        from prometheus_client import REGISTRY, Counter, Gauge
+
+        registry = registry or REGISTRY
+        self._totals: dict[tuple[str, str | None], Any] = {}
+        for field, (text, label, values) in _COUNTERS.items():
+            names = [*labels, label] if label else [*labels]
+            counter = Counter(f"{PREFIX}{field}_total", text, names, registry=registry)
+            if label is None:
+                self._totals[field, None] = counter.labels(*labels.values())
+            for value in values:
+                self._totals[field, value] = counter.labels(*labels.values(), value)
+        self._reported = dict.fromkeys(self._totals, 0)
+        gauge = Gauge(
+            f"{PREFIX}slots",
+            "State slots by role. The roles sum to the pool.",
+            [*labels, "role"],
+            registry=registry,
+            multiprocess_mode="mostrecent",
+        )
+        self._slots: dict[str, Any] = {role: gauge.labels(*labels.values(), role) for role in Role}
+        self._reported_slots: dict[str, int] = {}
+
+    def update(self, stats: Stats, slots: Mapping[str, int]) -> None:
+        """Write what has changed since the last call."""
+        for key, reported in self._reported.items():
+            field, value = key
+            total = getattr(stats, field) if value is None else getattr(stats, field).get(value, 0)
+            if total != reported:
+                self._totals[key].inc(total - reported)
+                self._reported[key] = total
+        for role, gauge in self._slots.items():
+            count = slots.get(role, 0)
+            if count != self._reported_slots.get(role):
+                gauge.set(count)
+                self._reported_slots[role] = count
+
+
+def metrics_for(ctx: Any) -> Metrics | None:
+    """The metrics of the cache that `ctx` builds, or None on a rank that reports none.
+
+    As for SGLang's scheduler metrics, one rank speaks for a tensor-parallel group.
+    """
+    from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
+
+    parallel, observability = get_parallel(), get_observability()
+    speaks = parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0
+    if not ctx.params.enable_metrics or not (
+        speaks or observability.enable_metrics_for_all_schedulers
+    ):
+        return None
+    labels = {
+        "model_name": get_serving().served_model_name,
+        "tp_rank": parallel.tp_rank,
+        "pp_rank": parallel.pp_rank,
+    }
+    if parallel.dp_rank is not None:
+        labels["dp_rank"] = parallel.dp_rank
+    return Metrics(labels | (observability.extra_metric_labels or {}))

@@ -1,0 +1,128 @@
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.slots import Role
+from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.engine import metrics as module
+from sglang_gdn_cache.engine.metrics import PREFIX, Metrics
+
+ROOT = Path(__file__).parents[2]
+LABELS = {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}
+
+
+@pytest.fixture
+def registry():
+    return CollectorRegistry()
+
+
+@pytest.fixture
+def metrics(registry):
+    return Metrics(LABELS, registry)
+
+
+@pytest.fixture
+def samples(registry, metrics):
+    found = [sample for family in registry.collect() for sample in family.samples]
+    return [sample for sample in found if not sample.name.endswith("_created")]
+
+
+def test_counters_follow_the_stats_and_count_nothing_twice(registry, metrics):
+    def value(name, **labels):
+        return registry.get_sample_value(PREFIX + name, LABELS | labels)
+
+    stats = Stats(restores=2, evictions=3, tokens_restored=500)
+    stats.saves[Place.SYSTEM] = 4
+    metrics.update(stats, {"free": 9, "live": 1})
+    stats.saves[Place.SYSTEM] += 1
+    stats.skips[Skip.NO_SLOT] = 6
+    stats.requests[Reason.HIT] = 7
+    stats.tokens_lost[Reason.EVICTED] = 800
+    metrics.update(stats, {"free": 2, "checkpoint": 8})
+    metrics.update(stats, {"free": 2, "checkpoint": 8})
+
+    assert value("restores_total") == 2
+    assert value("evictions_total") == 3
+    assert value("tokens_restored_total") == 500
+    assert value("saves_total", place="system") == 5
+    assert value("skips_total", cause="no_slot") == 6
+    assert value("requests_total", reason="hit") == 7
+    assert value("requests_total", reason="evicted") == 0
+    assert value("tokens_lost_total", reason="evicted") == 800
+    assert [value("slots", role=role) for role in Role] == [2, 0, 0, 8]
+
+
+def test_every_count_in_the_stats_has_a_metric(samples):
+    expected = {f"{PREFIX}{field.name}_total" for field in fields(Stats)} | {f"{PREFIX}slots"}
+    assert {sample.name for sample in samples} == expected
+
+
+@pytest.mark.parametrize(
+    ("on", "rank", "all_ranks", "reports"),
+    [
+        (True, 0, False, True),
+        (True, 1, False, False),
+        (True, 1, True, True),
+        (False, 0, True, False),
+    ],
+)
+def test_one_rank_reports_for_its_group(monkeypatch, on, rank, all_ranks, reports):
+    from sglang.srt import runtime_context
+
+    context = SimpleNamespace(
+        attn_tp_rank=rank,
+        attn_cp_rank=0,
+        tp_rank=rank,
+        pp_rank=0,
+        dp_rank=3,
+        served_model_name="m",
+        enable_metrics_for_all_schedulers=all_ranks,
+        extra_metric_labels={"zone": "a"},
+    )
+    for getter in ("get_parallel", "get_observability", "get_serving"):
+        monkeypatch.setattr(runtime_context, getter, lambda: context)
+    monkeypatch.setattr(module, "Metrics", dict)
+    labels = {"model_name": "m", "tp_rank": rank, "pp_rank": 0, "dp_rank": 3, "zone": "a"}
+    built = module.metrics_for(SimpleNamespace(params=SimpleNamespace(enable_metrics=on)))
+    assert built == (labels if reports else None)
+
+
+def dashboard_queries():
+    dashboard = json.loads((ROOT / "grafana" / "gdn-cache.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    return [(target["expr"], target["legendFormat"]) for target in targets]
+
+
+@pytest.mark.parametrize(("query", "legend"), dashboard_queries())
+def test_the_dashboard_names_real_metrics_labels_and_values(samples, query, legend):
+    selectors = re.findall(r"([\w:]+)\{(.*?)\}", query)
+    assert len(selectors) == query.count("sglang:") > 0
+    grouped = re.findall(r"by \((\w+)\)", query) + re.findall(r"\{\{(\w+)\}\}", legend)
+    for name, matchers in selectors:
+        series = [sample.labels for sample in samples if sample.name == name]
+        assert series, f"no metric {name}"
+        assert set(grouped) <= series[0].keys()
+        for label, value in re.findall(r'(\w+)[=!~]+"(.*?)"', matchers):
+            values = {labels[label] for labels in series}
+            assert value.startswith("$") or value in values
+
+
+def test_the_dashboard_and_the_docs_leave_out_no_metric(samples):
+    queries = " ".join(query for query, _ in dashboard_queries())
+    page = (ROOT / "docs" / "metrics.md").read_text()
+    for sample in samples:
+        assert sample.name in queries
+        assert f"`{sample.name.removeprefix(PREFIX)}`" in page
+        assert all(f"`{sample.labels[key]}`" in page for key in sample.labels.keys() - LABELS)
+
+
+def test_the_page_on_misses_has_a_section_for_each_reason():
+    page = (ROOT / "docs" / "misses.md").read_text()
+    assert set(re.findall(r"^## `(\w+)`", page, re.MULTILINE)) == set(Reason)
