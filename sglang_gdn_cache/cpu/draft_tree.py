@@ -181,3 +181,15 @@ def leading_locations(counts: Tensor, locations: Tensor, out: Tensor) -> None:
 def accepted_locations(accept_index: Tensor, locations: Tensor, out: Tensor, size: int) -> None:
     accepted = locations[accept_index[accept_index >= 0]]
     out[: len(accepted)] = accepted
+
+
+def assign_locations(
+    rows: Tensor, req_to_token: Tensor, starts: Tensor, ends: Tensor, locations: Tensor, _: int
+) -> None:
+    spans = locations.split((ends - starts).tolist())
+    for row, start, span in zip(rows.tolist(), starts.tolist(), spans, strict=True):
+        req_to_token[row, start : start + len(span)] = span
+
+
+def gather_rows(rows: Tensor, *buffers: Tensor | None) -> list[Tensor | None]:
+    return [None if buffer is None else buffer[rows] for buffer in buffers]

@@ -122,6 +122,8 @@ def install_speculation() -> None:
     # SGLang imports this one kernel whatever the device.
     kernels: Any = SimpleNamespace(reconstruct_indices_from_tree_mask=draft_tree.link_from_mask)
     sys.modules.setdefault("sgl_kernel.speculative", kernels)
+    _replace("mem_cache.allocation", assign_req_to_token_pool_func=draft_tree.assign_locations)
+    _replace("managers.overlap_utils", gather_spec_extras=draft_tree.gather_rows)
     _replace(
         "speculative.eagle_utils",
         build_tree_kernel_efficient_func=draft_tree.build,
