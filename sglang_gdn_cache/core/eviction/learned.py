@@ -18,7 +18,7 @@ class Learned(Policy):
         super().__init__(state_tokens)
         self._log = ReuseLog(self._mark_changed)
 
-    def admit(self, visit: Visit, hit: int | None) -> None:
+    def admit(self, visit: Visit, hit: int) -> None:
         self._log.admit(visit)
 
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
@@ -30,12 +30,19 @@ class Learned(Policy):
             self._rank(candidate.parent)
         return self._score(candidate, place is Place.REPLY)
 
+    def withdraw(self, key: int) -> None:
+        if marks := self.checkpoints[key].marks:
+            own = marks.pop(0)
+            own.holder = None
+            self._log.forget(own)
+
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         return sum(map(self._log.rate, checkpoint.marks)) * self._density(checkpoint, is_leaf)
 
-    def _added(self, checkpoint: Checkpoint, visit: Visit | None, place: Place) -> None:
+    def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
         mark = self._log.mark(visit, checkpoint.depth, place)
-        if (holder := self.checkpoints.get(mark.holder)) is not None:  # type: ignore[arg-type]
+        if mark.holder is not None:
+            holder = self.checkpoints[mark.holder]
             holder.marks.remove(mark)
             self._rank(holder)
         self._hold(checkpoint, [mark])

@@ -46,9 +46,9 @@ class Policy:
         self._leaves: list[_Entry] = []
         self._inner: list[_Entry] = []
 
-    def admit(self, visit: Visit, hit: int | None) -> None:
-        """A request starts, from checkpoint `hit` if any."""
-        if (checkpoint := self.checkpoints.get(hit)) is not None:  # type: ignore[arg-type]
+    def admit(self, visit: Visit, hit: int) -> None:
+        """A request starts, from node `hit`, which need not be a checkpoint."""
+        if (checkpoint := self.checkpoints.get(hit)) is not None:
             checkpoint.stamp = self._now()
             self._rank(checkpoint)
 
@@ -59,7 +59,7 @@ class Policy:
     def add(
         self,
         key: int,
-        visit: Visit | None,
+        visit: Visit,
         depth: int,
         place: Place,
         parent: int | None,
@@ -89,6 +89,9 @@ class Policy:
         self._removed(checkpoint)
         self._rank(above)
 
+    def withdraw(self, key: int) -> None:
+        """The checkpoint was only a stand-in for a later one: learn nothing from it."""
+
     def children_of(self, key: int | None) -> Iterator[Checkpoint]:
         return iter((self._root if key is None else self.checkpoints[key]).children.values())
 
@@ -112,7 +115,7 @@ class Policy:
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         raise NotImplementedError
 
-    def _added(self, checkpoint: Checkpoint, visit: Visit | None, place: Place) -> None:
+    def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
         pass
 
     def _removed(self, checkpoint: Checkpoint) -> None:

@@ -6,8 +6,8 @@ ignoring a kind of checkpoint by evicting it early.
 
 import zlib
 from array import array
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
@@ -31,17 +31,19 @@ class Visit:
     resumed: int = 0
     """The depth at which it would restore if nothing were ever evicted."""
     tick: int = 0
-    gap: int = 0
 
     def fingerprint(self, depth: int) -> int:
         """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        return depth << 32 | zlib.crc32(self.tokens[max(0, depth - _WINDOW) : depth], self.namespace)
+        return depth << 32 | zlib.crc32(
+            self.tokens[max(0, depth - _WINDOW) : depth], self.namespace
+        )
 
 
 @dataclass(eq=False, slots=True)
 class Mark:
     """A prefix at which a save was wanted."""
 
+    name: int
     cell: int
     depth: int
     place: Place
@@ -63,9 +65,9 @@ class ReuseLog:
         self._on_change = on_change
         self._survival = Survival()
         self._clock = 0
-        self._marks: dict[int, Mark] = {}
-        self._order: deque[int] = deque()
-        self._cells: dict[int, list[int]] = {}
+        self._marks: OrderedDict[int, Mark] = OrderedDict()
+        # The depths worth a look-up, by the prefix at the round depth before them.
+        self._cells: dict[int, Counter[int]] = {}
         # Marks reach each age in the order of their birth, so aging needs no scan.
         self._aging: list[deque[tuple[int, int, Mark]]] = [deque() for _ in AGES]
 
@@ -81,48 +83,56 @@ class ReuseLog:
         visit.resumed = mark.depth
         if mark.uses < 2 and mark.place in (Place.PROMPT, Place.REPLY, Place.MESSAGE):
             visit.turn = mark.turn + 1
-            visit.gap = self._clock - mark.born
         mark.cohort.leave(mark.age, reused=True)
         mark.uses += 1
         self._start(mark, self._survival.cohort(("used", _octave(mark.uses, 6), mark.place)))
 
-    def mark(self, visit: Visit | None, depth: int, place: Place) -> Mark:
-        """The mark of this prefix, new if it has none. Without a visit, nothing can find it."""
-        cohort = self._survival.cohort(_features(visit, depth, place))
-        if visit is None:
-            mark = Mark(0, depth, place, 0, cohort)
-        elif (known := self._marks.get(name := visit.fingerprint(depth))) is None:
-            mark = Mark(visit.fingerprint(depth // _CELL * _CELL), depth, place, visit.turn, cohort)
-            self._remember(name, mark)
-        elif known.uses or known.born >= visit.tick:
-            return known
+    def mark(self, visit: Visit, depth: int, place: Place) -> Mark:
+        """The mark of this prefix. One that was never reused starts its wait again."""
+        name = visit.fingerprint(depth)
+        mark = self._marks.get(name)
+        if mark is not None and (mark.uses or mark.born >= visit.tick):
+            return mark
+        cohort = self._survival.cohort(_features(visit, place))
+        if mark is None:
+            cell = visit.fingerprint(depth // _CELL * _CELL)
+            mark = self._marks[name] = Mark(name, cell, depth, place, visit.turn, cohort)
+            self._cells.setdefault(cell, Counter())[depth] += 1
         else:
-            mark = known
             mark.cohort.leave(mark.age, reused=False)
         self._start(mark, cohort)
+        if len(self._marks) > MAX_MARKS:
+            self.forget(next(iter(self._marks.values())))
         return mark
+
+    def forget(self, mark: Mark) -> None:
+        if self._marks.get(mark.name) is not mark:
+            return
+        del self._marks[mark.name]
+        depths = self._cells[mark.cell]
+        depths[mark.depth] -= 1
+        if not depths[mark.depth]:
+            del depths[mark.depth]
+        if not depths:
+            del self._cells[mark.cell]
+        mark.cohort.leave(mark.age, reused=False)
+        mark.life, mark.age = 0, len(AGES) - 1
+        self._on_change(mark)
 
     def _deepest(self, visit: Visit) -> Mark | None:
         last = visit.prompt_len - 1
         for start in range(last // _CELL * _CELL, -1, -_CELL):
             if depths := self._cells.get(visit.fingerprint(start)):
-                for depth in sorted(set(depths), reverse=True):
+                for depth in sorted(depths, reverse=True):
                     if depth <= last and (mark := self._marks.get(visit.fingerprint(depth))):
                         return mark
         return None
-
-    def _remember(self, name: int, mark: Mark) -> None:
-        self._marks[name] = mark
-        self._order.append(name)
-        self._cells.setdefault(mark.cell, []).append(mark.depth)
-        if len(self._marks) > MAX_MARKS:
-            oldest = self._marks.pop(self._order.popleft())
-            self._cells[oldest.cell].remove(oldest.depth)
 
     def _start(self, mark: Mark, cohort: Cohort) -> None:
         mark.cohort, mark.age, mark.born = cohort, 0, self._clock
         mark.life += 1
         cohort.enter()
+        self._marks.move_to_end(mark.name)
         self._aging[0].append((self._clock, mark.life, mark))
         self._on_change(mark)
 
@@ -143,9 +153,7 @@ def _octave(count: int, most: int) -> int:
     return min(count.bit_length(), most)
 
 
-def _features(visit: Visit | None, depth: int, place: Place) -> tuple:
-    """From the coarsest to the finest."""
-    if visit is None:
-        return (place,)
-    fresh = visit.prompt_len - visit.resumed
-    return place, _octave(visit.turn, 3), _octave(fresh >> 8, 8) // 2
+def _features(visit: Visit, place: Place) -> tuple[Hashable, ...]:
+    """What sets a mark's cohort, from the coarsest to the finest."""
+    new_tokens = visit.prompt_len - visit.resumed
+    return place, visit.turn > 0, _octave(new_tokens >> 7, 10), _octave(visit.turn, 4)

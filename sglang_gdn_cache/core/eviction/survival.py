@@ -11,7 +11,10 @@ _REFIT_TICKS = 64
 # How many reuses a cohort must see for its own counts to weigh as much as its parent's.
 _TRUST = 4.0
 _TRUST_AGE = 8.0
+# Counts are scaled down to this many, so that old traffic fades.
 _MEMORY = 4096
+# The chance of reuse at each age before any is seen. Ages widen, so this alone ranks by recency.
+_PRIORS: dict[Hashable, float] = {Place.CHUNK: 0.01, Place.HINT: 0.25, "used": 0.1}
 
 
 class Cohort:
@@ -55,7 +58,7 @@ class Survival:
     def cohort(self, features: tuple[Hashable, ...]) -> Cohort:
         if (cohort := self._cohorts.get(features)) is None:
             parent = self.cohort(features[:-1]) if len(features) > 1 else None
-            cohort = self._cohorts[features] = Cohort(parent, 0.01 if features[0] is Place.CHUNK else 0.05)
+            cohort = self._cohorts[features] = Cohort(parent, _PRIORS.get(features[0], 0.05))
         return cohort
 
     def rate(self, cohort: Cohort, age: int) -> float:
