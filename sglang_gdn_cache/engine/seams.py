@@ -23,6 +23,8 @@ class Seam:
 
 _HOOKS = "sglang_gdn_cache.engine.hooks"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_FRONTEND = "sglang_gdn_cache.engine.frontend"
+_TOKENIZER_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 
 SEAMS = (
     Seam(
@@ -82,6 +84,31 @@ SEAMS = (
         hook=f"{_HOOKS}:exact_snapshots",
         why="Takes snapshots in fp32 where the kernel can, not rounded to bf16.",
         upstream="A setting for fp32 snapshots outside batch-invariant mode.",
+    ),
+    Seam(
+        target=f"{_SCHEDULER}.get_output_streamer_class",
+        hook=f"{_FRONTEND}.report:streamer_class",
+        why="Sends each request's report out with its first output.",
+        upstream="Let the cache attach an object to a request's meta_info.",
+    ),
+    Seam(
+        target=f"{_TOKENIZER_MANAGER}.update_request_meta_info",
+        hook=f"{_FRONTEND}.report:add_to_meta_info",
+        why="Puts the report in meta_info as an object, where SGLang would make it a list.",
+        upstream="Let the cache attach an object to a request's meta_info.",
+    ),
+    Seam(
+        target=f"{_TOKENIZER_MANAGER}._validate_one_request",
+        hook=f"{_FRONTEND}.hints:validate_request",
+        why="Refuses a bad hint with a 400, once the prompt's length is known.",
+        upstream="Let plugins validate a tokenized request.",
+    ),
+    Seam(
+        target="sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+        "._convert_to_internal_request",
+        hook=f"{_FRONTEND}.anthropic:add_hints",
+        why="Turns Anthropic's cache_control marks, which SGLang drops, into hints.",
+        upstream="Let plugins amend the request that a chat route has rendered.",
     ),
 )
 
