@@ -1,15 +1,258 @@
-"""Which of SGLang's modes the cache supports."""
+"""SGLang's modes, and how far the cache supports each.
 
+This table drives the check at start-up, `doctor` and docs/modes.md.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
+from sglang.srt.arg_groups.overrides import resolving_view
 
-def refuse_flags(server_args: Any) -> None:
-    """Refuse what the operator's own flags show, before SGLang reads the model."""
+from sglang_gdn_cache.engine.launch import Launch
+from sglang_gdn_cache.engine.settings import ENABLE_FLAG
+
+logger = logging.getLogger(__name__)
 
 
-def refuse_model(server_args: Any) -> None:
-    """Refuse a model that the cache cannot serve."""
+class Support(StrEnum):
+    RUN = "run on a live server"
+    SOURCE = "checked against the source only"
+    REFUSED = "refused"
 
 
-def check_resolved(server_args: Any) -> None:
-    """Refuse, or warn of, what SGLang's resolved settings show."""
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    support: Support
+    applies: Callable[[Launch], object]
+    note: str
+    """For a refused mode, the cause and then the remedy."""
+    needs_model: bool = False
+
+
+def _run(name: str, applies: Callable[[Launch], object], note: str = "", **more: bool) -> Mode:
+    return Mode(name, Support.RUN, applies, note, **more)
+
+
+def _source(name: str, applies: Callable[[Launch], object], note: str, **more: bool) -> Mode:
+    return Mode(name, Support.SOURCE, applies, note, **more)
+
+
+def _refused(name: str, applies: Callable[[Launch], object], note: str, **more: bool) -> Mode:
+    return Mode(name, Support.REFUSED, applies, note, **more)
+
+
+def _refused_flag(flag: str, cause: str, remedy: str = "Drop one of the two flags.") -> Mode:
+    field = flag.removeprefix("--").replace("-", "_")
+    return _refused(flag, lambda launch: getattr(launch.args, field), f"{cause} {remedy}")
+
+
+def _model(*architectures: str, note: str = "") -> Mode:
+    return _run(
+        ", ".join(architectures),
+        lambda launch: launch.architecture in architectures,
+        note,
+        needs_model=True,
+    )
+
+
+_RING = "A slot's SSM matrix lags its ring of updates, so a promoted slot would be stale."
+_OWN_STORE = "It brings a cache of its own."
+_OWN_STATE = "The kernel keeps state outside the slot that a restore fills."
+
+_RUN_MODELS = (
+    _model("Qwen3_5ForCausalLM"),
+    _model("Qwen3NextForCausalLM"),
+    _model("Qwen3_5MoeForCausalLM"),
+    _model(
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+        note="Prompts that differ in an image share nothing past its start.",
+    ),
+)
+
+MODES = (
+    *_RUN_MODELS,
+    _run("--dtype bfloat16", lambda launch: launch.dtype == "bfloat16", needs_model=True),
+    _run("--page-size", lambda launch: (launch.args.page_size or 1) > 1),
+    _run("--enable-mixed-chunk", lambda launch: launch.args.enable_mixed_chunk),
+    _run("--disable-overlap-schedule", lambda launch: launch.args.disable_overlap_schedule),
+    _run("--enable-unified-memory", lambda launch: launch.args.enable_unified_memory),
+    _run("--tp-size", lambda launch: launch.args.tp_size > 1, "Ranks decide alike."),
+    _run("--dp-size", lambda launch: launch.args.dp_size > 1, "Each rank has its own pool."),
+    _run(
+        "--speculative-algorithm NGRAM",
+        lambda launch: launch.speculation == "NGRAM",
+        "A checkpoint holds accepted tokens only.",
+    ),
+    _run(
+        "--speculative-algorithm NEXTN or EAGLE",
+        lambda launch: launch.speculation in ("NEXTN", "EAGLE"),
+        "A checkpoint holds accepted tokens only.",
+    ),
+    _run(
+        "--enable-hierarchical-cache",
+        lambda launch: launch.args.enable_hierarchical_cache,
+        "Checkpoints move to the host with their KV, in SGLang's eviction order.",
+    ),
+    _run(
+        "--enable-lora",
+        lambda launch: launch.args.enable_lora or launch.args.lora_paths,
+        "No checkpoint crosses adapters.",
+    ),
+    _source(
+        "A GPU, with the Triton GDN kernels and CUDA graphs",
+        lambda launch: launch.args.device not in (None, "cpu"),
+        "Nothing has run on a GPU; `make gpu-check` tests yours.",
+    ),
+    _source(
+        "The FlashInfer GDN kernels",
+        lambda launch: "flashinfer" in launch.linear_kernels,
+        "--linear-attn-backend flashinfer is applied to prefill and decode one by one, since "
+        "SGLang turns snapshots off for the combined flag.",
+    ),
+    _source(
+        "Speculative decoding with the overlap scheduler",
+        lambda launch: launch.speculation and not launch.args.disable_overlap_schedule,
+        "SGLang turns overlap off for speculation on a CPU. A reply's checkpoint falls on a "
+        "multiple of --mamba-track-interval whenever a verify ran past its end.",
+    ),
+    _source(
+        "--attn-dp-size",
+        lambda launch: (launch.args.attn_dp_size or 1) > 1,
+        "Each attention rank has its own pool.",
+    ),
+    _source(
+        "--hicache-storage-backend",
+        lambda launch: launch.args.hicache_storage_backend,
+        "Storage fills the host tier, which the cache reads as usual.",
+    ),
+    _source(
+        "Other GDN, KDA and Mamba2 models",
+        lambda launch: launch.snapshots and not any(mode.applies(launch) for mode in _RUN_MODELS),
+        "They use the same pool and the same snapshot fields.",
+        needs_model=True,
+    ),
+    _refused(
+        "a model with no linear-attention layers",
+        lambda launch: not launch.has_states,
+        f"It has no recurrent state to cache. Drop {ENABLE_FLAG}.",
+        needs_model=True,
+    ),
+    _refused(
+        "a model whose kernels take no snapshots",
+        lambda launch: launch.has_states and not launch.snapshots,
+        f"SGLang cannot write its state from inside a prefill. Drop {ENABLE_FLAG}.",
+        needs_model=True,
+    ),
+    _refused(
+        "a model with sliding-window layers",
+        lambda launch: launch.has_states and launch.has_windows,
+        f"A checkpoint would need its window kept too. Drop {ENABLE_FLAG}.",
+        needs_model=True,
+    ),
+    _refused(
+        "--linear-attn-*-backend other than triton or flashinfer",
+        lambda launch: launch.linear_kernels - {"triton", "flashinfer"},
+        "Its snapshots have not been checked. Choose triton or flashinfer.",
+    ),
+    _refused(
+        "--speculative-algorithm other than NGRAM, NEXTN or EAGLE",
+        lambda launch: launch.speculation not in (None, "NGRAM", "NEXTN", "EAGLE"),
+        "How it commits accepted states has not been checked. Choose one of those three.",
+    ),
+    _refused(
+        "--pp-size",
+        lambda launch: launch.args.pp_size > 1,
+        "A stage has several forwards in flight and builds none of them on the schedule "
+        "stream. Use --tp-size instead.",
+    ),
+    _refused(
+        "--disaggregation-mode",
+        lambda launch: launch.args.disaggregation_mode != "null",
+        "A transfer reads and fills a request's slot outside any step, where no fence or pin "
+        f"covers it. Serve prefill and decode together, or drop {ENABLE_FLAG}.",
+    ),
+    _refused(
+        "--dcp-size or --attn-cp-size",
+        lambda launch: launch.args.dcp_size > 1 or (launch.args.attn_cp_size or 1) > 1,
+        "Context parallelism splits a prefill across ranks, which shifts its snapshots. "
+        "Use --tp-size alone.",
+    ),
+    _refused_flag(
+        "--enable-streaming-session",
+        "A session keeps a request's slot after the request has left.",
+        "Drop it and send whole conversations, which hit at the previous reply's end.",
+    ),
+    _refused_flag("--enable-session-radix-cache", "It decides which checkpoints stay, as we do."),
+    _refused_flag("--enable-two-batch-overlap", "SGLang takes no snapshots in a split batch."),
+    _refused_flag("--enable-linear-replayssm", _RING),
+    _refused_flag("--enable-linear-replayssm-spec", _RING),
+    _refused_flag("--enable-int8-mamba-checkpoint", "A quantised state changes the answer."),
+    _refused_flag("--enable-nvidia-megakernel", _OWN_STATE),
+    _refused_flag("--enable-amd-monokernel", _OWN_STATE),
+    _refused_flag("--enable-lmcache", _OWN_STORE),
+    _refused_flag("--enable-flexkv", _OWN_STORE),
+    _refused_flag("--enable-unified-cache-external-linker", _OWN_STORE),
+    _refused_flag("--enable-hisparse", "It builds decode batches outside the usual steps."),
+    _refused_flag("--dllm-algorithm", "A diffusion model computes tokens more than once."),
+    _refused(
+        "--disable-radix-cache",
+        lambda launch: launch.args.disable_radix_cache,
+        "Checkpoints live on the radix tree. Drop it, or the option that implies it.",
+    ),
+    _refused(
+        "--hicache-host-memory-mode buffer_only",
+        lambda launch: launch.args.hicache_host_memory_mode == "buffer_only",
+        "It loads states past the tree. Use the default mode.",
+    ),
+    _refused(
+        "--mamba-radix-cache-strategy",
+        lambda launch: launch.args.mamba_radix_cache_strategy not in ("auto", "extra_buffer"),
+        "It sets how stock SGLang saves states, which promotion replaces. Drop it.",
+    ),
+    _refused(
+        "--mamba-max-states-per-path",
+        lambda launch: launch.given.mamba_max_states_per_path not in (None, -1),
+        "It caps the checkpoints that placement keeps. Drop it.",
+    ),
+    _refused(
+        "--radix-eviction-policy",
+        lambda launch: launch.given.radix_eviction_policy != "lru",
+        "The cache chooses its own victims. Use --gdn-cache-eviction instead.",
+    ),
+    _refused(
+        "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
+        lambda launch: launch.environment.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT.get(),
+        "A promoted slot stays on the device. Unset it.",
+    ),
+    _refused(
+        "SGLANG_RUST_SERVER",
+        lambda launch: launch.environment.SGLANG_RUST_SERVER.get(),
+        "Hints and reports pass through the Python front end. Unset it.",
+    ),
+)
+
+
+def in_use(server_args: Any, with_model: bool = True) -> list[Mode]:
+    """The modes that a launch uses, as far as SGLang has resolved its settings."""
+    launch = Launch(server_args, resolving_view(server_args))
+    return [mode for mode in MODES if (with_model or not mode.needs_model) and mode.applies(launch)]
+
+
+def refuse(server_args: Any, with_model: bool = True) -> None:
+    """Raise ValueError, with each cause and remedy, if the launch uses a refused mode."""
+    refused = [m for m in in_use(server_args, with_model) if m.support is Support.REFUSED]
+    if refused:
+        raise ValueError(
+            "\n".join(f"{ENABLE_FLAG} does not work with {m.name}. {m.note}" for m in refused)
+        )
+
+
+def warn(server_args: Any) -> None:
+    for mode in in_use(server_args):
+        if mode.support is Support.SOURCE:
+            logger.warning("GDN cache, %s: %s. %s", mode.support, mode.name, mode.note)

@@ -26,23 +26,35 @@ def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
     if ours:
         require_supported_sglang()
         settings.Settings.from_environment()
-        modes.refuse_flags(server_args)
+        modes.refuse(server_args, with_model=False)
         seams.install()
-        required = dict(REQUIRED)
-        if resolving_view(server_args).speculative_algorithm is not None:
-            # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
-            del required["disable_mamba_decode_tracking"]
-        declare_resolution(server_args, "sglang-gdn-cache", **required)
+        declare_resolution(
+            server_args, "sglang-gdn-cache", **_required(resolving_view(server_args))
+        )
     previous(server_args)
 
 
 def with_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
     if settings.enabled():
-        modes.refuse_model(server_args)
+        modes.refuse(server_args)
     previous(server_args)
 
 
 def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
     if settings.enabled():
-        modes.check_resolved(server_args)
+        modes.refuse(server_args)
+        modes.warn(server_args)
+
+
+def _required(args: Any) -> dict[str, Any]:
+    required: dict[str, Any] = dict(REQUIRED)
+    if args.speculative_algorithm is not None:
+        # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
+        del required["disable_mamba_decode_tracking"]
+    if args.linear_attn_backend != "triton":
+        # SGLang allows snapshots with FlashInfer only when it is named phase by phase.
+        required["linear_attn_backend"] = "triton"
+        for phase in ("linear_attn_prefill_backend", "linear_attn_decode_backend"):
+            required[phase] = getattr(args, phase) or args.linear_attn_backend
+    return required

@@ -1,0 +1,54 @@
+"""The facts about a launch that the table of modes asks for."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cache_extra_buffer
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.environ import envs
+
+
+@dataclass(frozen=True)
+class Launch:
+    given: Any
+    """The settings as the operator gave them."""
+    args: Any
+    """The settings with SGLang's decisions so far."""
+    environment = envs
+
+    @property
+    def speculation(self) -> str | None:
+        algorithm = self.args.speculative_algorithm
+        return None if algorithm is None else str(algorithm).upper()
+
+    @property
+    def linear_kernels(self) -> set[str]:
+        phases = ("", "decode_", "prefill_", "verify_")
+        return {getattr(self.args, f"linear_attn_{phase}backend") for phase in phases} - {None}
+
+    @property
+    def model(self) -> Any:
+        return model_config_of(self.args)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.model.hf_config.architectures[0])
+
+    @property
+    def dtype(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
+
+    @property
+    def has_states(self) -> bool:
+        return mambaish_config(self.model) is not None
+
+    @property
+    def snapshots(self) -> bool:
+        """Whether the model's kernels can write a state from inside a prefill."""
+        triton = SimpleNamespace(linear_attn_backend="triton")
+        return bool(supports_mamba_cache_extra_buffer(triton, self.model.hf_config))
+
+    @property
+    def has_windows(self) -> bool:
+        return bool(self.model.is_hybrid_swa)

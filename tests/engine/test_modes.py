@@ -1,0 +1,108 @@
+"""Refusals and warnings, through SGLang's own parsing and resolution of a launch."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from sglang_gdn_cache.engine import modes, settings
+from sglang_gdn_cache.engine.modes import MODES, Support
+
+DOCS = Path(__file__).parents[2] / "docs" / "modes.md"
+REFUSED = {mode.name: mode for mode in MODES if mode.support is Support.REFUSED}
+
+# What sets each mode off, where that is not simply its name as a flag.
+FLAGS = {
+    "--linear-attn-*-backend other than triton or flashinfer": "--linear-attn-backend cutedsl",
+    "--speculative-algorithm other than NGRAM, NEXTN or EAGLE": "--speculative-algorithm DFLASH",
+    "--pp-size": "--pp-size 2",
+    "--disaggregation-mode": "--disaggregation-mode prefill",
+    "--dcp-size or --attn-cp-size": "--dcp-size 2",
+    "--dllm-algorithm": "--dllm-algorithm LowConfidence",
+    "--mamba-radix-cache-strategy": "--mamba-radix-cache-strategy no_buffer",
+    "--mamba-max-states-per-path": "--mamba-max-states-per-path 1",
+    "--radix-eviction-policy": "--radix-eviction-policy lfu",
+}
+SMALL = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 64}
+CONFIGS = {
+    "a model with no linear-attention layers": {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+    },
+    "a model whose kernels take no snapshots": {
+        "model_type": "lfm2",
+        "architectures": ["Lfm2ForCausalLM"],
+        "num_key_value_heads": 4,
+        "layer_types": ["conv", "conv", "conv", "full_attention"],
+    },
+}
+
+
+@pytest.fixture
+def resolve(model, monkeypatch):
+    load_plugins()
+    was_enabled = settings.enabled()
+
+    def run(*flags, path=model):
+        launch = ["--model-path", str(path), "--device", "cpu", "--enable-gdn-cache", *flags]
+        with monkeypatch.context() as patch:
+            patch.setattr(logging, "basicConfig", lambda **_: None)
+            server_args = prepare_server_args(launch)
+        server_args.resolve_once()
+        return server_args
+
+    yield run
+    settings.set_enabled(was_enabled)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refused_mode_stops_the_launch_with_its_cause_and_remedy(
+    name, resolve, model, monkeypatch, tmp_path
+):
+    flags, path = [], model
+    if name in CONFIGS:
+        (tmp_path / "config.json").write_text(json.dumps(SMALL | CONFIGS[name]))
+        path = tmp_path
+    elif name == "a model with sliding-window layers":
+        monkeypatch.setattr(modes.Launch, "has_windows", True)
+    elif name.startswith("SGLANG_"):
+        monkeypatch.setenv(name, "1")
+    else:
+        flags = FLAGS.get(name, name).split()
+    with pytest.raises(ValueError) as refusal:
+        resolve(*flags, path=path)
+    assert f"--enable-gdn-cache does not work with {name}. {REFUSED[name].note}" in str(
+        refusal.value
+    )
+    assert re.search(r"\b(Drop|drop|Use|Choose|Unset)\b", REFUSED[name].note)
+
+
+def test_a_plain_launch_has_no_warning(resolve, caplog):
+    found = modes.in_use(resolve("--dtype", "float32"))
+    assert [mode.name for mode in found] == ["Qwen3_5ForCausalLM"]
+    assert "GDN cache" not in caplog.text
+
+
+def test_a_mode_checked_only_against_the_source_warns(resolve, caplog):
+    resolve("--enable-hierarchical-cache", "--hicache-storage-backend", "file")
+    assert "checked against the source only: --hicache-storage-backend" in caplog.text
+
+
+def test_flashinfer_is_named_phase_by_phase_so_that_snapshots_stay_on(resolve):
+    found = resolving_view(resolve("--linear-attn-backend", "flashinfer"))
+    assert found.linear_attn_prefill_backend == found.linear_attn_decode_backend == "flashinfer"
+    assert found.mamba_radix_cache_strategy == "extra_buffer"
+
+
+def markdown():
+    code = lambda text: re.sub(r"(--[\w*-]+\w|SGLANG_\w+|Qwen3\w+)", r"`\1`", text)  # noqa: E731
+    return "\n".join(f"| {code(m.name)} | {m.support} | {code(m.note)} |" for m in MODES)
+
+
+def test_the_docs_show_the_table():
+    assert markdown() in DOCS.read_text(), f"docs/modes.md should list:\n{markdown()}"
