@@ -1,0 +1,131 @@
+"""KV allocators that only count.
+
+No decision depends on which page a token gets, while SGLang's free list and its compaction take
+time in proportion to the whole pool on a CPU. The tests compare these with SGLang's own.
+"""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
+from sglang.srt.mem_cache.kv.storage import KVStorage
+from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage, StaticPoolShape
+from sglang.srt.runtime_context import mamba_cache_chunk_size
+
+from sglang_gdn_cache.replay.geometry import Geometry
+
+_KV, _STATE = "full", "mamba"
+
+
+class CountedTokens(TokenToKVPoolAllocator):
+    def __init__(self, size: int, kv: Any) -> None:
+        super().__init__(size, torch.float16, "cpu", kv, need_sort=False)
+
+    def clear(self) -> None:
+        self.used = 0
+        self.free_group = None
+
+    def available_size(self) -> int:
+        return int(self.size - self.used)
+
+    def alloc(self, need_size: int) -> torch.Tensor | None:
+        if need_size > self.available_size():
+            return None
+        self.used += need_size
+        return torch.ones(need_size, dtype=torch.int64)
+
+    def free(self, free_index: torch.Tensor) -> None:
+        self.used -= free_index.numel()
+
+
+class _SharedSlots(MambaSlotAllocator):
+    def __init__(self, size: int, entry_bytes: int, budget: "SharedBudget") -> None:
+        super().__init__(size, "cpu")
+        self.entry_bytes = entry_bytes
+        self._budget = budget
+
+    @property
+    def used(self) -> int:
+        return int(self.size - self.free_slots.numel())
+
+    def available_size(self) -> int:
+        return self._budget.free_bytes // self.entry_bytes
+
+    def alloc(self, need_size: int) -> torch.Tensor | None:
+        return super().alloc(need_size) if self.slots_fit(need_size) else None
+
+
+class _SharedStorage(StaticKVStorage):
+    """With what admission asks of unified storage, none of which depends on the layout."""
+
+    pending_state_slots = KVStorage.pending_state_slots
+    held_state_slots = KVStorage.held_state_slots
+
+    def others_hold_rows(self, req: Any) -> bool:
+        held = self.requests.size - self.requests.available_size()
+        return bool(held > (req is not None and req.kv.holds_kv))
+
+
+class SharedBudget(CountedTokens):
+    """Answers as unified memory does: with compaction, a demand fits if its bytes do."""
+
+    pools_share_memory = True
+
+    def __init__(self, geometry: Geometry, memory: int, slots: int, kv: Any, requests: Any) -> None:
+        super().__init__(memory // geometry.token_bytes, kv)
+        self._memory, self._geometry = memory, geometry
+        self.mamba_allocator = _SharedSlots(slots, geometry.state_bytes, self)
+        self.full_attn_allocator = SimpleNamespace(entry_bytes=geometry.token_bytes)
+        self.state = requests.state
+        self.state.slots = self.mamba_allocator
+        self.storage = _SharedStorage(requests, self)
+        self.storage.bind_shape(
+            StaticPoolShape(
+                has_window=False,
+                has_state=True,
+                token_capacity=self.size,
+                checkpoint_interval=mamba_cache_chunk_size(),
+            )
+        )
+
+    @property
+    def free_bytes(self) -> int:
+        return self._memory - self._bytes({_KV: self.used, _STATE: self.mamba_allocator.used})
+
+    def available_size(self) -> int:
+        return self.free_bytes // self._geometry.token_bytes
+
+    def flush_deferred_full_frees(self) -> None:
+        pass
+
+    def pricing_key(self) -> int:
+        return self.free_bytes
+
+    def sub_pool_roles(self) -> tuple[str, tuple[()], str]:
+        return _KV, (), _STATE
+
+    def page_demands(self, demand: Any) -> dict[str, int]:
+        return {_KV: math.ceil(demand.full_tokens), _STATE: demand.state_slots}
+
+    def units_fit(self, demands: dict[str, int]) -> bool:
+        return self._bytes(demands) <= self.free_bytes
+
+    fits_after_frees = units_fit
+
+    def ensure_capacity(self, demand: Any) -> bool:
+        return self.units_fit(self.page_demands(demand))
+
+    def admits(
+        self, demand: Any, *, evictable: dict[str, int] | None = None, empty_pool: bool = False
+    ) -> bool:
+        room = self._memory if empty_pool else self.free_bytes + self._bytes(evictable or {})
+        return self._bytes(self.page_demands(demand)) <= room
+
+    def _bytes(self, units: dict[str, int]) -> int:
+        geometry = self._geometry
+        return (
+            units.get(_KV, 0) * geometry.token_bytes + units.get(_STATE, 0) * geometry.state_bytes
+        )

@@ -1,0 +1,42 @@
+"""Who is replayed, named by the flags that launch the same server."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang_gdn_cache.engine.settings import ENABLE_FLAG, Settings, flag_of
+
+
+@dataclass(frozen=True)
+class Contestant:
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """SGLang's server arguments that differ from their defaults."""
+    environment: dict[str, str] = field(default_factory=dict)
+    eviction: str | None = None
+    """Our cache's policy; None for stock."""
+
+    def flags(self) -> list[str]:
+        flags = [] if self.eviction is None else [ENABLE_FLAG]
+        if self.eviction not in (None, Settings().eviction):
+            flags += [flag_of("eviction"), str(self.eviction)]
+        for name, value in self.arguments.items():
+            flags += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+        return flags
+
+    def __str__(self) -> str:
+        variables = [f"{name}={value}" for name, value in self.environment.items()]
+        return shlex.join([*variables, *self.flags()])
+
+
+_UNIFIED = {"enable_unified_memory": True}
+_FEWEST_SLOTS = {"mamba_radix_cache_strategy": "extra_buffer_lazy"}
+_NO_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
+
+CONTESTANTS = {
+    "gdn": Contestant(_UNIFIED, eviction="learned"),
+    "stock": Contestant(),
+    "stock_tuned": Contestant(_FEWEST_SLOTS | _UNIFIED, _NO_DECODE_LOCK),
+    "gdn_greedy_dual": Contestant(_UNIFIED, eviction="greedy-dual"),
+    "gdn_lru": Contestant(_UNIFIED, eviction="lru"),
+    "gdn_split": Contestant(eviction="learned"),
+}

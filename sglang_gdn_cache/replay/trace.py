@@ -1,0 +1,51 @@
+"""A trace, reduced to what a prefix cache can see: who shares how much with whom."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MAX_REQUEST_TOKENS = 1 << 22
+MAX_REQUESTS = 5_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The first `shared` tokens are those of request `source`, counting its reply.
+
+    The rest, reply included, appear in no earlier request.
+    """
+
+    seconds: float
+    prompt_len: int
+    output_len: int
+    source: int = -1
+    shared: int = 0
+
+    @property
+    def reusable(self) -> int:
+        """The most that any cache can serve: the last prompt token is always computed."""
+        return min(self.shared, self.prompt_len - 1)
+
+
+Trace = Sequence[Request]
+
+
+def prompt_runs(trace: Trace, index: int) -> list[tuple[int, int]]:
+    """The prompt as (request that first had these tokens, how many), in order."""
+    runs = []
+    end = trace[index].prompt_len
+    while end:
+        request = trace[index]
+        if request.shared < end:
+            runs.append((index, end - request.shared))
+            end = request.shared
+        index = request.source
+    return runs[::-1]
+
+
+def prompt_tokens(trace: Trace, index: int) -> array:
+    """A token's id is the number of the request that had it first."""
+    tokens = array("q")
+    for owner, count in prompt_runs(trace, index):
+        tokens += array("q", [owner]) * count
+    return tokens
