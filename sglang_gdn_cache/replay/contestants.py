@@ -1,5 +1,6 @@
 """Who is replayed, named by the flags that launch the same server."""
 
+import itertools
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,3 +41,19 @@ CONTESTANTS = {
     "gdn_lru": Contestant(_UNIFIED, eviction="lru"),
     "gdn_split": Contestant(eviction="learned"),
 }
+DEFAULT = ("gdn", "stock", "stock_tuned")
+
+
+def stock_settings() -> list[Contestant]:
+    """What `--tune` tries."""
+    strategies: list[dict[str, Any]] = [
+        _FEWEST_SLOTS,
+        _FEWEST_SLOTS | {"hybrid_cache_checkpoints_level": 3},
+        {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True},
+    ]
+    splits = [_UNIFIED, *({"mamba_full_memory_ratio": ratio} for ratio in (0.1, 0.25, 0.5))]
+    evictions = [{}, {"radix_eviction_policy": "state_cost"}]
+    return [CONTESTANTS["stock"]] + [
+        Contestant(strategy | split | eviction, _NO_DECODE_LOCK)
+        for strategy, split, eviction in itertools.product(strategies, splits, evictions)
+    ]

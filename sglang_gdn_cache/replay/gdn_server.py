@@ -11,6 +11,10 @@ from sglang_gdn_cache.replay.server import StockServer
 class GdnServer(StockServer):
     _adder_class = GdnPrefillAdder
 
+    def _admitted(self, req: Any) -> None:
+        super()._admitted(req)
+        self._outcome.reasons[int(req.rid)] = req.gdn_report["reason"]
+
     def _launch(self, batch: Any) -> None:
         self._cache.steps.before_launch(batch)
         self._cache.steps.after_launch()

@@ -48,11 +48,8 @@ def replay(
         longest = max(request.prompt_len + request.output_len for request in trace)
         pools = build_pools(setup.geometry, memory, rows, longest, arena)
         cache = _build_cache(pools, setup, ours)
-        cached = (GdnServer if ours else StockServer)(trace, pools, cache, setup.timing).run(
-            progress
-        )
-    reasons = {str(k): n for k, n in cache.stats.tokens_lost.items()} if ours else {}
-    return Outcome(cached, reasons)
+        server = (GdnServer if ours else StockServer)(trace, pools, cache, setup.timing)
+        return server.run(progress)
 
 
 @contextmanager

@@ -22,11 +22,12 @@ from sglang.srt.managers.scheduler_components.prefill_admission import AddReqRes
 from sglang.srt.mem_cache.allocation import alloc_token_slots
 from sglang.srt.mem_cache.capacity import check_decode_capacity, shares_memory
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
-from sglang.srt.runtime_context import get_schedule, mamba_track_grid
+from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sglang_gdn_cache.replay.pools import Pools
+from sglang_gdn_cache.replay.results import Outcome
 from sglang_gdn_cache.replay.timing import Timing
 from sglang_gdn_cache.replay.trace import Trace, prompt_tokens
 
@@ -49,13 +50,14 @@ class StockServer:
         """Nothing more can be admitted until a request leaves."""
         self._now = 0.0
         self._interval = mamba_track_grid(1)
-        self.cached: list[int | None] = [None] * len(trace)
+        self._outcome = Outcome([None] * len(trace))
         fields = dict.fromkeys(SchedulerBatchResultProcessor.__dataclass_fields__)
         fields |= {"tree_cache": cache, "request_retirer": self}
         self._results = SchedulerBatchResultProcessor(**fields)
 
-    def run(self, progress: Callable[[], object]) -> list[int | None]:
-        """The cached tokens of each request; None for one that the pools cannot hold."""
+    def run(self, progress: Callable[[], object]) -> Outcome:
+        """`progress` is called once for each request."""
+        self._progress = progress
         for index, request in enumerate(self._trace):
             if request.seconds > self._now:
                 self._admit()
@@ -63,15 +65,20 @@ class StockServer:
                 self._now = request.seconds
             if request.prompt_len + request.output_len <= self._pools.max_request_tokens:
                 self._waiting.append(index)
-            progress()
+            else:
+                progress()
         self._admit()
         self._decode_until(float("inf"))
-        return self.cached
+        return self._outcome
 
     def release(self, req: Any, *, checkpoint: bool) -> None:
         release_kv_cache(req, self._cache, checkpoint=checkpoint)
         self._running.pop(int(req.rid), None)
         self._full = False
+
+    def _admitted(self, req: Any) -> None:
+        self._outcome.cached[int(req.rid)] = req.prefix_len
+        self._progress()
 
     def _launch(self, batch: Any) -> None:
         """The forward of `batch` would start here."""
@@ -109,7 +116,8 @@ class StockServer:
         while last or self._chunked or (self._waiting and not self._full):
             if self._chunked and self._chunked.extend_end > self._chunked.prefix_len:
                 checkpoint_kv_cache(self._chunked, self._cache)
-            batch = self._next_prefill()
+            overlaps = get_schedule().launches_before_result
+            batch = self._next_prefill() if overlaps or not last else None
             if last:
                 with self._processing():
                     self._finish_prefill(last)
@@ -126,8 +134,18 @@ class StockServer:
             self.release(req, checkpoint=False)
         else:
             req = self._waiting.popleft()
-        self.cached[int(req.rid)] = None
+        self._outcome.cached[int(req.rid)] = None
         self._full = False
+
+    def _chunk_tokens(self) -> int:
+        """Chunks that can publish nothing only take KV, so several are replayed as one."""
+        size, req = int(get_schedule().chunked_prefill_size), self._chunked
+        if not req or get_exec().mamba.hybrid_cache_checkpoints_level >= 3:
+            return size
+        end = len(req.full_untruncated_fill_ids)
+        if (req.mamba_branching_seqlen or 0) > req.prefix_len:
+            end = req.mamba_branching_seqlen
+        return int(max(1, (end - req.prefix_len - 1) // size) * size)
 
     def _next_prefill(self) -> Any:
         if not self._chunked and (self._full or not self._waiting):
@@ -140,7 +158,7 @@ class StockServer:
             ScheduleBatch(reqs=list(self._running.values())),
             1.0,
             schedule.max_prefill_tokens,
-            schedule.chunked_prefill_size,
+            self._chunk_tokens(),
         )
         if self._chunked:
             self._chunked.init_next_round_input()
@@ -158,7 +176,7 @@ class StockServer:
             if len(adder.can_run_list) > admitted:
                 self._waiting.popleft()
                 if not req.retracted_stain:
-                    self.cached[int(req.rid)] = req.prefix_len
+                    self._admitted(req)
             else:
                 req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, False
                 release_kv_cache(req, self._cache, checkpoint=False)
