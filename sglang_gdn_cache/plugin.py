@@ -7,7 +7,10 @@ from sglang_gdn_cache.engine import seams, settings
 
 def register() -> None:
     # The flags come first, so that they can explain themselves even on a wrong SGLang.
-    seams.install(seam for seam in seams.SEAMS if seam.always)
+    if seams.patched():
+        _register_extension()
+    else:
+        seams.install(seam for seam in seams.SEAMS if seam.always)
 
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
@@ -20,6 +23,14 @@ def register() -> None:
     register_radix_cache_backend(settings.BACKEND, _build_cache)
     if settings.enabled():
         seams.install()
+
+
+def _register_extension() -> None:
+    from sglang.srt.mem_cache.extension import register_radix_cache_extension
+
+    from sglang_gdn_cache.engine.extension import GdnExtension
+
+    register_radix_cache_extension(settings.BACKEND, GdnExtension())
 
 
 def _build_cache(ctx: Any) -> Any:

@@ -11,6 +11,8 @@ from sglang_gdn_cache.core.placement import Boundaries, Placement, Point, Prompt
 from sglang_gdn_cache.core.reasons import explain
 from sglang_gdn_cache.core.slots import Role, StateError
 from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.callbacks import Callbacks
 from sglang_gdn_cache.engine.checkpoints import Checkpoints
 from sglang_gdn_cache.engine.eviction import EvictingCache
 from sglang_gdn_cache.engine.evidence import Evidence
@@ -24,7 +26,7 @@ from sglang_gdn_cache.engine.steps import Steps
 from sglang_gdn_cache.engine.worker import Copier, Worker
 
 
-class GdnRadixCache(EvictingCache):
+class GdnRadixCache(Callbacks, EvictingCache):
     """SGLang's tree, with checkpoints saved by promotion and one slot per running request."""
 
     def __init__(
@@ -44,8 +46,6 @@ class GdnRadixCache(EvictingCache):
         self.worker = Worker(params.req_to_token_pool, params.token_to_kv_pool_allocator)
         self._locks_skip_state = False
         super().__init__(params, self.settings.eviction)
-        # The kernels keep their snapshot paths, but a new row takes no tracking slots.
-        self.req_to_token_pool.enable_mamba_extra_buffer = False
         self._forget_slots()
 
     def attach(self, restorer: Copier, fences: Fences) -> None:
@@ -182,6 +182,11 @@ class GdnRadixCache(EvictingCache):
         self.steps = Steps(self)
         self.prefilling: dict[Any, Run] = {}
         """Requests whose prompt is not yet all published, oldest first."""
+        if seams.patched():
+            self.set_state_checkpoint_owner(self.checkpoints)
+            return
+        # The kernels keep their snapshot paths, but a new row takes no tracking slots.
+        self.req_to_token_pool.enable_mamba_extra_buffer = False
         # Wrapping the instance keeps the Rust tree core, which a component class would not.
         component = self.components[ComponentType.MAMBA]
         component.prepare_for_caching_req = self.checkpoints.prepare_for_caching_req

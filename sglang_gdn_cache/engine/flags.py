@@ -14,13 +14,24 @@ from sglang_gdn_cache.engine.version import require_supported_sglang
 
 def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
     original(parser)
+    add_options(parser, with_enable_flag=True)
+
+
+def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    read_options(args)
+    return original(cls, args)
+
+
+def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None:
+    """A patched SGLang has the enabling flag already."""
     group = parser.add_argument_group("sglang-gdn-cache")
-    group.add_argument(
-        ENABLE_FLAG,
-        action="store_true",
-        help="Cache prefixes of a hybrid linear-attention model with sglang-gdn-cache. "
-        f"The same as --radix-cache-backend {BACKEND}.",
-    )
+    if with_enable_flag:
+        group.add_argument(
+            ENABLE_FLAG,
+            action="store_true",
+            help="Cache prefixes of a hybrid linear-attention model with sglang-gdn-cache. "
+            f"The same as --radix-cache-backend {BACKEND}.",
+        )
     for option in fields(Settings):
         choices = option.metadata.get("choices")
         group.add_argument(
@@ -31,7 +42,7 @@ def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser)
         )
 
 
-def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+def read_options(args: argparse.Namespace) -> None:
     backend = getattr(args, "radix_cache_backend", None)
     if getattr(args, "enable_gdn_cache", False):
         if backend not in (None, BACKEND):
@@ -48,7 +59,6 @@ def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namesp
         if backend != BACKEND:
             raise ValueError(f"{settings.flag_of(option.name)} needs {ENABLE_FLAG}. Add it.")
         os.environ[settings.variable_of(option.name)] = str(value)
-    return original(cls, args)
 
 
 def _parse(name: str, text: str) -> Any:

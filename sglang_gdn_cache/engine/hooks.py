@@ -1,15 +1,15 @@
-"""The scheduler-side seams. Each passes straight through for any cache but ours."""
+"""The scheduler-side wrappers, which make the calls that a patched SGLang makes itself.
+
+Each passes straight through for any cache but ours.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import _MambaRadixCacheV2TrackEntry
-from sglang.srt.runtime_context import get_server_args
 
-from sglang_gdn_cache.engine import settings
-from sglang_gdn_cache.engine.admission import GdnPrefillAdder
+from sglang_gdn_cache.engine import pool, settings
 from sglang_gdn_cache.engine.cache import GdnRadixCache
-from sglang_gdn_cache.engine.startup import attach_streams
 
 Original = Callable[..., Any]
 
@@ -17,15 +17,12 @@ _NO_TRACKING = _MambaRadixCacheV2TrackEntry(track_mask=False, track_position=-1,
 
 
 def slots_per_request(original: Original, sizer: Any) -> Any:
-    """A request holds one slot. Left to choose, we keep as many again for checkpoints."""
-    if not settings.enabled():
-        return original(sizer)
-    return 2 if get_server_args().max_running_requests is None else 1
+    return pool.slots_per_request() if settings.enabled() else original(sizer)
 
 
 def prefill_adder_class(original: Original, scheduler: Any) -> Any:
     if isinstance(scheduler.tree_cache, GdnRadixCache):
-        return GdnPrefillAdder
+        return scheduler.tree_cache.get_prefill_adder_class()
     return original(scheduler)
 
 
@@ -38,10 +35,11 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, *args, **kwargs)
     if not cache.worker.fences.launched:
-        attach_streams(cache, scheduler)  # The schedule stream exists only once the loop runs.
-    cache.steps.before_launch(batch)
+        # The schedule stream is final only once the loop runs.
+        cache.attach_streams(scheduler.schedule_stream, scheduler.forward_stream)
+    cache.before_launch(batch)
     result = original(scheduler, batch, *args, **kwargs)
-    cache.steps.after_launch()
+    cache.after_launch(batch)
     return result
 
 
@@ -49,10 +47,9 @@ def process_batch_result(original: Original, scheduler: Any, batch: Any, result:
     cache = scheduler.tree_cache
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, result)
-    cache.steps.before_result()
+    cache.before_result(batch)
     outcome = original(scheduler, batch, result)
-    cache.steps.after_result()
-    cache.report_metrics()
+    cache.after_result(batch)
     return outcome
 
 

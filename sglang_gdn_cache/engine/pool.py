@@ -4,8 +4,14 @@ from typing import Any
 
 import torch
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.runtime_context import get_server_args
 
 from sglang_gdn_cache.core.slots import Ledger, Role, Slot
+
+
+def slots_per_request() -> int:
+    """A request holds one slot. Left to choose, we keep as many again for checkpoints."""
+    return 2 if get_server_args().max_running_requests is None else 1
 
 
 class SlotPool(Ledger):

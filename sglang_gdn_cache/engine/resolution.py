@@ -27,6 +27,7 @@ def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
         require_supported_sglang()
         settings.Settings.from_environment()
         modes.refuse(server_args, with_model=False)
+        seams.require_match()
         seams.install()
         declare_resolution(
             server_args, "sglang-gdn-cache", **_required(resolving_view(server_args))

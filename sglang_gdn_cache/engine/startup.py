@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_memory, get_schedule
+from sglang.srt.runtime_context import get_memory
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.cache import GdnRadixCache
@@ -49,25 +49,8 @@ def build_cache(ctx: Any) -> GdnRadixCache:
     return cache
 
 
-def attach_streams(cache: GdnRadixCache, scheduler: Any) -> None:
-    transfers = []
-    if cache.cache_controller is not None:
-        engine = cache.cache_controller.l2_transfer_engine
-        transfers = [
-            engine.device_to_host_stream,
-            engine.fenced_device_to_host_stream,
-            engine.host_to_device_stream,
-        ]
-    overlaps = get_schedule().launches_before_result
-    cache.worker.fences = Fences(
-        scheduler.schedule_stream,
-        scheduler.forward_stream if overlaps else scheduler.schedule_stream,
-        transfers,
-        slots_move=get_memory().enable_unified_memory,
-    )
-
-
 def _check_hooks() -> None:
+    seams.require_match()
     if missing := seams.not_in_force():
         raise RuntimeError(
             f"{ENABLE_FLAG}: these hooks did not take hold: "

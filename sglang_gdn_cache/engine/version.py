@@ -1,7 +1,5 @@
 """The SGLang release that the seams were written against."""
 
-from importlib import metadata
-
 from packaging.version import Version
 
 from sglang_gdn_cache.engine.settings import ENABLE_FLAG
@@ -9,9 +7,21 @@ from sglang_gdn_cache.engine.settings import ENABLE_FLAG
 SUPPORTED = "1.0.1"
 
 
+def installed_version() -> str:
+    """That of the code which is imported. With a fork on the path, pip's record is another's."""
+    import sglang
+
+    return str(sglang.__version__)
+
+
+def is_supported(version: str) -> bool:
+    """A local suffix, as in a fork's 1.0.1+gdn, makes no difference."""
+    return Version(version).public == SUPPORTED
+
+
 def require_supported_sglang() -> None:
-    found = metadata.version("sglang")
-    if Version(found).public != SUPPORTED:
+    found = installed_version()
+    if not is_supported(found):
         raise ValueError(
             f"sglang-gdn-cache works with SGLang {SUPPORTED}, but {found} is installed. "
             f"Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."

@@ -1,5 +1,6 @@
 """Gives an Anthropic request's `cache_control` marks to the cache as hints."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,25 +10,31 @@ from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from sglang_gdn_cache.engine import settings
 from sglang_gdn_cache.engine.frontend.cache_control import Json, Path, dotted, find_marks
 from sglang_gdn_cache.engine.frontend.hints import FIELD
-from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths
+from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths, Tokenize
 
 logger = logging.getLogger(__name__)
 
 Convert = Callable[..., tuple[Any, Any]]
 
+# One for each route, so that it remembers that route's tools and system prompts.
+_depths = functools.cache(MarkDepths)
+
 
 def add_hints(original: Convert, chat: Any, request: Any, raw_request: Any = None) -> Any:
-    if raw_request is None or not request._is_anthropic_messages or not settings.enabled():
-        return original(chat, request, raw_request)
-    # The route has parsed the body already, and this method cannot await it.
-    body = raw_request._json
-    marks = find_marks(body)
-    internal, request = original(chat, request, raw_request)
-    if marks:
-        hints = _place(_depths(original, raw_request.app.state.anthropic_serving), body, marks)
+    internal, converted = original(chat, request, raw_request)
+    if raw_request is not None and request._is_anthropic_messages and settings.enabled():
+        # The route has parsed the body already, and this method cannot await it.
+        body = raw_request._json
+        apply_marks(body, internal, _tokenizer(original, raw_request.app.state.anthropic_serving))
+    return internal, converted
+
+
+def apply_marks(body: Json, internal: Any, tokenize: Tokenize) -> None:
+    """Add the marks of `body` to `internal`, the request that the route has built from it."""
+    if marks := find_marks(body):
+        hints = _place(_depths(tokenize), body, marks)
         params = internal.sampling_params
         params["custom_params"] = (params.get("custom_params") or {}) | {FIELD: hints}
-    return internal, request
 
 
 def _place(depths: MarkDepths, body: Json, marks: list[Path]) -> list[int]:
@@ -43,8 +50,9 @@ def _place(depths: MarkDepths, body: Json, marks: list[Path]) -> list[int]:
     return [hint for hint in hints if hint is not None]
 
 
-def _depths(convert: Convert, anthropic: Any) -> MarkDepths:
-    """The route's one `MarkDepths`, which tokenizes a body just as the route does."""
+@functools.cache
+def _tokenizer(convert: Convert, anthropic: Any) -> Tokenize:
+    """Tokenizes a body just as the route does."""
     chat = anthropic.openai_serving_chat
 
     def tokenize(body: Json) -> Sequence[int]:
@@ -55,7 +63,4 @@ def _depths(convert: Convert, anthropic: Any) -> MarkDepths:
         )
         return ids
 
-    if not hasattr(anthropic, "gdn_mark_depths"):
-        anthropic.gdn_mark_depths = MarkDepths(tokenize)
-    depths: MarkDepths = anthropic.gdn_mark_depths
-    return depths
+    return tokenize

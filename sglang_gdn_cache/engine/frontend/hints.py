@@ -40,13 +40,18 @@ def check(hints: object, prompt_len: int) -> None:
             )
 
 
+def check_request(obj: Any, input_ids: Sized | None) -> None:
+    """Refuse a bad hint in the tokenizer manager, where a `ValueError` becomes a 400."""
+    hints = _hints_in((obj.sampling_params or {}).get("custom_params"))
+    if hints is not None and input_ids is not None:
+        check(hints, len(input_ids))
+
+
 def validate_request(
     original: Callable[..., None], manager: Any, obj: Any, input_ids: Sized | None, **kwargs: Any
 ) -> None:
-    """Refuse a bad hint in the tokenizer manager, where a `ValueError` becomes a 400."""
-    hints = _hints_in((obj.sampling_params or {}).get("custom_params"))
-    if hints is not None and input_ids is not None and settings.enabled():
-        check(hints, len(input_ids))
+    if settings.enabled():
+        check_request(obj, input_ids)
     original(manager, obj, input_ids, **kwargs)
 
 

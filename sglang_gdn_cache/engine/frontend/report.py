@@ -15,19 +15,17 @@ KEY = "gdn_cache"
 
 
 class ReportingStreamer(SchedulerOutputStreamer):
-    @property
-    def has_additional_customized_info(self) -> bool:
-        return self.rust_server is None
+    has_additional_customized_info = True
 
     def build_additional_customized_info(self, reqs: Sequence[Any]) -> dict[str, list[Any]]:
         # The key goes out on every step, since SGLang skips `add_to_meta_info` without one.
         return {KEY: [_take(req) for req in reqs]}
 
-    def get_request_stats(self, req: Any, completion_tokens: int) -> dict[str, Any]:
-        """The way into `meta_info` for SGLang's Rust front end, on the last frame."""
-        stats: dict[str, Any] = super().get_request_stats(req, completion_tokens)
-        report = _take(req)
-        return stats if report is None else stats | {KEY: report}
+
+def meta_info_of(req: Any) -> dict[str, Any] | None:
+    """The whole of this module's job on a patched SGLang, which does the carrying."""
+    report = getattr(req, "gdn_report", None)
+    return None if report is None else {KEY: report}
 
 
 def streamer_class(original: Callable[[Any], type], scheduler: Any) -> type:
@@ -52,9 +50,9 @@ def add_to_meta_info(
 
 
 def _take(req: Any) -> dict[str, Any] | None:
-    """The report in plain types, once: a stream's later chunks repeat it from memory."""
-    report = getattr(req, "gdn_report", None)
+    """The report, once: a stream's later chunks repeat it from memory."""
+    report: dict[str, Any] | None = getattr(req, "gdn_report", None)
     if report is None or getattr(req, "gdn_report_sent", False):
         return None
     req.gdn_report_sent = True
-    return {**report, "reason": str(report["reason"])}
+    return report

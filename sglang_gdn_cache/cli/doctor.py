@@ -1,0 +1,201 @@
+"""Check an installation, and a launch line, without starting a server.
+
+The exit status is 1 if anything would stop a server that runs the cache.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import json
+import pkgutil
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from importlib import metadata
+
+from tabulate import tabulate
+
+from sglang_gdn_cache import engine
+from sglang_gdn_cache.engine import seams, settings, version
+from sglang_gdn_cache.engine.seams import check as table
+
+_PACKAGE = "sglang-gdn-cache"
+_PLUGIN = "sglang_gdn_cache.plugin:register"
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    topic: str
+    subject: str
+    detail: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "launch",
+        nargs="*",
+        metavar="LAUNCH_FLAG",
+        help="after `--`: the flags of sglang.launch_server, --model-path among them. "
+        f"{settings.ENABLE_FLAG} is implied",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Whatever SGLang prints must stay out of the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        findings = list(_examine(args.launch))
+    problems = [finding for finding in findings if finding.status is Status.PROBLEM]
+    if args.json:
+        print(json.dumps({"ok": not problems, "findings": list(map(asdict, findings))}, indent=2))
+    else:
+        print(_as_text(findings, problems))
+    return 1 if problems else 0
+
+
+def _examine(launch: Sequence[str]) -> Iterator[Finding]:
+    yield from _versions()
+    try:
+        found = version.installed_version()
+    except Exception as error:
+        yield _finding("version", "sglang", "", _cannot_import(error))
+        return
+    problem = None
+    if not version.is_supported(found):
+        problem = f"{found} is installed, but {_PACKAGE} works with {version.SUPPORTED} only."
+    yield _finding("version", "sglang", found, problem)
+    yield _finding("route", "patches/", "applied" if seams.patched() else "not applied")
+    broken = False
+    # Each stage would only repeat the problems of the one before it.
+    for stage in (_seams, _modules, _plugin):
+        for finding in stage():
+            broken |= finding.status is Status.PROBLEM
+            yield finding
+        if broken:
+            break
+    if launch and (broken or problem):
+        yield Finding(Status.WARNING, "launch", "flags", "Not checked; fix the problems first.")
+    elif launch:
+        yield from _modes(launch)
+
+
+def _finding(topic: str, subject: str, detail: str, problem: str | None = None) -> Finding:
+    return Finding(Status.PROBLEM if problem else Status.OK, topic, subject, problem or detail)
+
+
+def _versions() -> Iterator[Finding]:
+    yield _finding("version", "python", platform.python_version())
+    for name in (_PACKAGE, "torch", "triton", "transformers"):
+        try:
+            yield _finding("version", name, metadata.version(name))
+        except metadata.PackageNotFoundError:
+            yield _finding("version", name, "", "It is not installed.")
+
+
+def _cannot_import(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == "sglang":
+        return (
+            f"SGLang is not installed. Run `pip install sglang=={version.SUPPORTED}`; without a "
+            f"GPU, add --no-deps and install {_PACKAGE}[cpu]."
+        )
+    return f"SGLang cannot be imported: {error!r}"
+
+
+def _seams() -> Iterator[Finding]:
+    for target, signature in table.expected().items():
+        yield _finding("seam", target, signature, table.mismatch(target, signature))
+
+
+def _modules() -> Iterator[Finding]:
+    """Importing the engine shows that the public names which it uses are still there."""
+    errors: dict[str, str] = {}
+    modules = pkgutil.walk_packages(engine.__path__, f"{engine.__name__}.")
+    for module in modules:
+        if seams.patched() or not module.name.endswith(".extension"):
+            try:
+                importlib.import_module(module.name)
+            except Exception as error:
+                errors.setdefault(repr(error), module.name)
+    for text, name in errors.items():
+        yield _finding("import", name, "", text)
+    if not errors:
+        yield _finding("import", engine.__name__, "every module imports")
+
+
+def _plugin() -> Iterator[Finding]:
+    from sglang.srt.mem_cache.registry import registered_radix_cache_backends
+    from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, load_plugins
+
+    if not metadata.entry_points(group=GENERAL_PLUGINS_GROUP, value=_PLUGIN):
+        yield _finding("entry point", _PLUGIN, "", f"It is not registered. Reinstall {_PACKAGE}.")
+        return
+    for point in metadata.distribution(_PACKAGE).entry_points:
+        yield _finding("entry point", point.name, f"{point.group}: {point.value}")
+    # As in a scheduler, where other plugins' hooks are applied after ours.
+    settings.set_enabled(True)
+    load_plugins()
+    if settings.BACKEND not in registered_radix_cache_backends():
+        problem = (
+            "SGLang did not load it. If SGLANG_PLUGINS is set, it must list gdn_cache; if "
+            "SGLANG_PLATFORM names another package's platform, unset it."
+        )
+        yield _finding("plugin", "gdn_cache", "", problem)
+        return
+    seams.install()
+    lost = seams.not_in_force()
+    for seam in lost:
+        yield _finding("plugin", seam.target, "", "Another plugin replaces our wrapper.")
+    if not lost:
+        state = "wraps nothing" if seams.patched() else "every wrapper takes hold"
+        yield _finding("plugin", "gdn_cache", f"loads, and {state}")
+
+
+def _modes(launch: Sequence[str]) -> Iterator[Finding]:
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_gdn_cache.engine.modes import Support, in_use
+
+    complaints = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaints):
+            server_args = prepare_server_args([*launch, settings.ENABLE_FLAG])
+        server_args.resolve_once()
+        server_args.check_server_args()
+    except SystemExit:
+        complaint = complaints.getvalue().partition(": error: ")[2].strip()
+        yield _finding("launch", "flags", "", complaint or "They start no server.")
+    # SGLang refuses a launch with assertions and file errors, as well as with ValueError.
+    except Exception as error:
+        yield _finding("launch", "flags", "", str(error) or repr(error))
+    else:
+        for mode in in_use(server_args):
+            status = Status.OK if mode.support is Support.RUN else Status.WARNING
+            detail = f"{mode.support.capitalize()}. {mode.note}".strip()
+            yield Finding(status, "mode", mode.name, detail)
+        yield _finding("launch", "flags", "supported")
+
+
+def _as_text(findings: list[Finding], problems: list[Finding]) -> str:
+    # The seams are many, so they go first and scroll away.
+    rows = [
+        (f.status, f.topic, _short(f), f.detail)
+        for f in sorted(findings, key=lambda f: f.topic != "seam")
+        if f not in problems
+    ]
+    verdict = [f"PROBLEM, {f.topic} {f.subject}: {f.detail}" for f in problems]
+    listing = tabulate(rows, tablefmt="plain", disable_numparse=True)
+    return "\n".join([listing, "", *(verdict or ["No problem found."])])
+
+
+def _short(finding: Finding) -> str:
+    return ".".join(finding.subject.split(".")[-2:]) if finding.topic == "seam" else finding.subject

@@ -1,0 +1,38 @@
+"""What a patched SGLang asks of the back end outside its cache. A stock one cannot import this.
+
+The launcher loads it whether or not the cache is on, so the heavy imports wait.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sglang.srt.mem_cache.extension import RadixCacheExtension
+
+from sglang_gdn_cache.engine import flags
+from sglang_gdn_cache.engine.frontend import hints
+
+
+class GdnExtension(RadixCacheExtension):
+    exact_state_snapshots = True
+
+    def add_cli_args(self, parser: argparse.ArgumentParser) -> None:
+        flags.add_options(parser, with_enable_flag=False)
+
+    def read_cli_args(self, args: argparse.Namespace) -> None:
+        flags.read_options(args)
+
+    def state_slots_per_request(self) -> int:
+        from sglang_gdn_cache.engine.pool import slots_per_request
+
+        return slots_per_request()
+
+    def validate_request(self, obj: Any, input_ids: Sequence[int] | None) -> None:
+        hints.check_request(obj, input_ids)
+
+    def apply_cache_control(
+        self, body: dict[str, Any], obj: Any, tokenize: Callable[[dict[str, Any]], Sequence[int]]
+    ) -> None:
+        from sglang_gdn_cache.engine.frontend.anthropic import apply_marks
+
+        apply_marks(body, obj, tokenize)

@@ -1,0 +1,436 @@
+"""The table of seams. docs/sglang.md shows it, and tests hold both to the code."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+FIELD = "a field"
+"""The signature of a field or property, of which only the presence is checked."""
+
+
+class Use(StrEnum):
+    WRAPPED = "wrapped"
+    REPLACED = "replaced on one object"
+    OVERRIDDEN = "overridden"
+    CALLED = "called"
+    WRITTEN = "written"
+    READ = "read"
+
+
+@dataclass(frozen=True)
+class Seam:
+    use: Use
+    target: str
+    signature: str
+    """As `check.signature_of` writes it."""
+    why: str
+    upstream: str
+    """The change to SGLang that would remove the seam."""
+    points: tuple[str, ...] = ()
+    """The extension points that take its place on a patched SGLang."""
+    hook: str = ""
+    """For a wrapped target: `module:function`, called as `hook(original, *args, **kwargs)`."""
+    always: bool = False
+    """Wrapped without the flag too."""
+
+
+_SRT = "sglang.srt"
+_ARGS = f"{_SRT}.server_args.ServerArgs"
+_SCHEDULER = f"{_SRT}.managers.scheduler.Scheduler"
+_BATCH = f"{_SRT}.managers.schedule_batch.ScheduleBatch"
+_ADDER = f"{_SRT}.managers.scheduler_components.prefill_admission.PrefillAdder"
+_STREAMER = f"{_SRT}.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
+_TOKENIZER_MANAGER = f"{_SRT}.managers.tokenizer_manager.TokenizerManager"
+_BASE_CACHE = f"{_SRT}.mem_cache.base_prefix_cache.BasePrefixCache"
+_CACHE = f"{_SRT}.mem_cache.unified_radix_cache.UnifiedRadixCache"
+_REQUEST_TABLES = (
+    f"{_SRT}.mem_cache.memory_pool.HybridReqToTokenPool",
+    f"{_SRT}.mem_cache.kv.requests.RequestTable",
+)
+
+EXTENSION_MODULE = f"{_SRT}.mem_cache.extension"
+_EXTENSION = f"{EXTENSION_MODULE}.RadixCacheExtension"
+
+POINTS = {
+    f"{_ARGS}.enable_gdn_cache": FIELD,
+    f"{_EXTENSION}.add_cli_args": "(self, parser)",
+    f"{_EXTENSION}.read_cli_args": "(self, args)",
+    f"{_EXTENSION}.state_slots_per_request": "(self)",
+    f"{_EXTENSION}.exact_state_snapshots": FIELD,
+    f"{_EXTENSION}.validate_request": "(self, obj, input_ids)",
+    f"{_EXTENSION}.apply_cache_control": "(self, body, obj, tokenize)",
+    f"{_CACHE}.set_state_checkpoint_owner": "(self, owner)",
+    f"{_BASE_CACHE}.get_prefill_adder_class": "(self)",
+    f"{_BASE_CACHE}.attach_streams": "(self, schedule_stream, forward_stream)",
+    f"{_BASE_CACHE}.before_launch": "(self, batch)",
+    f"{_BASE_CACHE}.after_launch": "(self, batch)",
+    f"{_BASE_CACHE}.before_result": "(self, batch)",
+    f"{_BASE_CACHE}.after_result": "(self, batch)",
+    f"{_BASE_CACHE}.request_meta_info": "(self, req)",
+}
+"""What patches/ adds to SGLang, with its signatures."""
+
+
+def _points(names: str) -> tuple[str, ...]:
+    by_name = {point.rpartition(".")[2]: point for point in POINTS}
+    return tuple(by_name[name] for name in names.split())
+
+
+def _wrapped(
+    target: str, signature: str, *, hook: str, why: str, upstream: str, points: str
+) -> Seam:
+    hook, always = f"sglang_gdn_cache.engine.{hook}", target.startswith(_ARGS)
+    return Seam(Use.WRAPPED, target, signature, why, upstream, _points(points), hook, always)
+
+
+def _members(
+    use: Use, owner: str, members: dict[str, str], *, why: str, upstream: str, points: str = ""
+) -> list[Seam]:
+    return [
+        Seam(use, f"{owner}.{name}", signature, why, upstream, _points(points))
+        for name, signature in members.items()
+    ]
+
+
+def _fields(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), FIELD)
+
+
+_ASK_FOR_SLOTS = "Ask the cache back end for its slots per request."
+_OWN_CHECKPOINTS = "Let the cache own its checkpoints."
+_OWN_SLOTS = "Let the cache own a request's live slot."
+_META_INFO = "Let the cache add to a request's meta_info."
+_SHOW_MARKS = "Show the cache back end each Anthropic request's marks."
+_CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
+_LIST_STATE = "Let a pool list every tensor of a slot."
+
+_WRAPPED = (
+    _wrapped(
+        f"{_ARGS}.add_cli_args",
+        "(parser)",
+        hook="flags:add_cli_args",
+        why="Adds our flags to the launcher.",
+        upstream="Let a cache back end add launch options.",
+        points="enable_gdn_cache add_cli_args",
+    ),
+    _wrapped(
+        f"{_ARGS}.from_cli_args",
+        "(cls, args)",
+        hook="flags:from_cli_args",
+        why="Reads our flags, which ServerArgs would drop.",
+        upstream="Hand it the parsed arguments.",
+        points="read_cli_args",
+    ),
+    _wrapped(
+        f"{_SRT}.mem_cache.kv_cache_configurator.KVCacheConfigurator._calculate_mamba_ratio",
+        "(self)",
+        hook="hooks:slots_per_request",
+        why="Sizes separate pools by the slots that a request really holds.",
+        upstream=_ASK_FOR_SLOTS,
+        points="state_slots_per_request",
+    ),
+    _wrapped(
+        f"{_SRT}.mem_cache.kv.state_policy.StateSlotStrategy.slots_per_request",
+        "(self)",
+        hook="hooks:slots_per_request",
+        why="The same for unified memory.",
+        upstream=_ASK_FOR_SLOTS,
+        points="state_slots_per_request",
+    ),
+    _wrapped(
+        f"{_SRT}.layers.attention.linear.gdn_backend.use_track_state_snapshot",
+        "(kernel)",
+        hook="hooks:exact_snapshots",
+        why="Takes snapshots in fp32 where the kernel can, not rounded to bf16.",
+        upstream="Let a cache back end ask for fp32 snapshots.",
+        points="exact_state_snapshots",
+    ),
+    _wrapped(
+        f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
+        "(self, req)",
+        hook="hooks:no_tracking",
+        why="Stock's snapshots go to standing tracking slots, which requests no longer hold.",
+        upstream=_OWN_CHECKPOINTS,
+        points="set_state_checkpoint_owner",
+    ),
+    _wrapped(
+        f"{_SCHEDULER}.get_prefill_adder_class",
+        "(self)",
+        hook="hooks:prefill_adder_class",
+        why="Admission pins the hit, cuts a prefill and holds back requests that share one.",
+        upstream="Let the cache supply the prefill adder.",
+        points="get_prefill_adder_class",
+    ),
+    _wrapped(
+        f"{_SCHEDULER}.run_batch",
+        "(self, batch, pp_proxy_tensors=)",
+        hook="hooks:run_batch",
+        why="Reserve and restore come just before a launch, and freeze just after.",
+        upstream="Give the cache the streams, and call it around each launch.",
+        points="attach_streams before_launch after_launch",
+    ),
+    _wrapped(
+        f"{_SCHEDULER}.process_batch_result",
+        "(self, batch, result)",
+        hook="hooks:process_batch_result",
+        why="A processed step ends its pins and publishes its decode saves.",
+        upstream="Call the cache around each processed result.",
+        points="before_result after_result",
+    ),
+    _wrapped(
+        f"{_SCHEDULER}.get_output_streamer_class",
+        "(self)",
+        hook="frontend.report:streamer_class",
+        why="Sends each request's report out with its first output.",
+        upstream=_META_INFO,
+        points="request_meta_info",
+    ),
+    _wrapped(
+        f"{_TOKENIZER_MANAGER}.update_request_meta_info",
+        "(self, meta_info, state, customized_info, index, finish_reason)",
+        hook="frontend.report:add_to_meta_info",
+        why="Puts the report in meta_info as an object, where SGLang would make it a list.",
+        upstream=_META_INFO,
+        points="request_meta_info",
+    ),
+    _wrapped(
+        f"{_TOKENIZER_MANAGER}._validate_one_request",
+        "(self, obj, input_ids, *, is_multimodal=, token_type_ids=)",
+        hook="frontend.hints:validate_request",
+        why="Refuses a bad hint with a 400, once the prompt's length is known.",
+        upstream="Let the cache back end validate a tokenized request.",
+        points="validate_request",
+    ),
+    _wrapped(
+        f"{_SRT}.entrypoints.openai.serving_chat.OpenAIServingChat._convert_to_internal_request",
+        "(self, request, raw_request=)",
+        hook="frontend.anthropic:add_hints",
+        why="Turns Anthropic's cache_control marks, which SGLang drops, into hints.",
+        upstream=_SHOW_MARKS,
+        points="apply_cache_control",
+    ),
+)
+
+_ON_STOCK_ONLY = (
+    *_members(
+        Use.REPLACED,
+        f"{_SRT}.mem_cache.unified_cache.components.mamba.MambaComponent",
+        {
+            "prepare_for_caching_req": "(self, req, insert_params, token_ids_len, is_finished)",
+            "cleanup_after_caching_req": "(self, req, is_finished, insert_result=, insert_params=)",
+            "_free_mamba_value": "(self, mamba_value)",
+        },
+        why="Publishes a frozen slot, and sees it leave. A subclass would lose the Rust core.",
+        upstream=_OWN_CHECKPOINTS,
+        points="set_state_checkpoint_owner",
+    ),
+    *(
+        seam
+        for table in _REQUEST_TABLES
+        for seam in _members(
+            Use.WRITTEN,
+            table,
+            _fields("enable_mamba_extra_buffer"),
+            why="Turned off, so that a new row takes no tracking slots.",
+            upstream=_OWN_CHECKPOINTS,
+            points="set_state_checkpoint_owner",
+        )
+    ),
+    *_members(
+        Use.CALLED,
+        f"{_SRT}.managers.schedule_batch",
+        {"_MambaRadixCacheV2TrackEntry": "(track_mask, track_position, track_seqlen)"},
+        why="Says that a row takes none of stock's snapshots.",
+        upstream=_OWN_CHECKPOINTS,
+        points="set_state_checkpoint_owner",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _STREAMER,
+        {
+            "has_additional_customized_info": FIELD,
+            "build_additional_customized_info": "(self, reqs)",
+        },
+        why="Carries the report out of the scheduler.",
+        upstream=_META_INFO,
+        points="request_meta_info",
+    ),
+    *_members(
+        Use.CALLED,
+        f"{_SRT}.entrypoints.anthropic.serving.AnthropicServing",
+        {"_convert_to_chat_completion_request": "(self, anthropic_request)"},
+        why="Renders a body as the route does, to find a mark's depth.",
+        upstream=_SHOW_MARKS,
+        points="apply_cache_control",
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.entrypoints.openai.protocol.ChatCompletionRequest",
+        _fields("_is_anthropic_messages"),
+        why="Tells the Anthropic route from the OpenAI one.",
+        upstream=_SHOW_MARKS,
+        points="apply_cache_control",
+    ),
+    *_members(
+        Use.READ,
+        "starlette.requests.Request",
+        _fields("_json"),
+        why="The body as sent, in a method that cannot await it.",
+        upstream=_SHOW_MARKS,
+        points="apply_cache_control",
+    ),
+)
+
+# An override is listed even where its name is public: after a rename it would never be called.
+_ON_BOTH_ROUTES = (
+    *_members(
+        Use.OVERRIDDEN,
+        _ADDER,
+        {
+            "add_one_req": "(self, req, has_chunked_req, truncation_align_size)",
+            "batch_is_full_after_rejection": "(self, req)",
+            "_state_slots_for_req": "(self, req, *, include_host_hit=)",
+        },
+        why="Admits a request with one slot, which may be that of its hit, or holds it back.",
+        upstream="Ask the cache whether a request may enter, and at what cost in slots.",
+    ),
+    *_members(
+        Use.CALLED,
+        _ADDER,
+        {"_lock_node": "(self, last_node, *, lock_host=)"},
+        why="Shows whether a hit is the last evictable checkpoint.",
+        upstream="Ask the cache whether a request may enter, and at what cost in slots.",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _ADDER,
+        {
+            "add_chunked_req": "(self, req, truncation_align_size=)",
+            "floor_chunked_tokens": "(self, trunc_len, remaining)",
+            "_mamba_branch_cut": "(self, req, *, prefix_len, chunk_limit, cut_alignment)",
+        },
+        why="Ends a prefill chunk where a checkpoint is wanted.",
+        upstream="Ask the cache where a chunk ends.",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _CACHE,
+        {
+            "__init__": "(self, params)",
+            "reset": "(self)",
+            "match_prefix": "(self, params)",
+            "checkpoint_into_tree": "(self, req, *, up_to, **kwargs)",
+            "lease_checkpoint_state_slots": "(self, reqs)",
+            "on_release": "(self, req, *, checkpointed)",
+            "has_pinned_device_slots": FIELD,
+            "lock": "(self, node_id, skip_lock_components=)",
+        },
+        why="The cache itself: matches, publishes, and locks a request's KV without its state.",
+        upstream="Declare these stable for subclasses.",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _CACHE,
+        {
+            "inc_lock_ref": "(self, node_id, skip_lock_components=)",
+            "dec_lock_ref": "(self, node_id, params, skip_swa=)",
+            "_apply_cache_action": "(self, action)",
+            "_drain_device_frees": "(self, device_frees)",
+            "_evict_device_leaf": "(self, node_id, tracker)",
+            "_evict_components": "(self, request_by_type, tracker, *, demand=, satisfied=)",
+        },
+        why="Our policy follows locks and frees, and evicts before SGLang's walk does.",
+        upstream=_CHOOSE_VICTIMS,
+    ),
+    *_members(
+        Use.CALLED,
+        _CACHE,
+        {"_pool_available": "(self, component_type)", "_apply_eviction_result": "(self, result)"},
+        why="Shows what an eviction still lacks, and carries one out.",
+        upstream=_CHOOSE_VICTIMS,
+    ),
+    *_members(
+        Use.CALLED,
+        f"{_SRT}.mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
+        {
+            "evict_excess_path_states": (
+                "(self, tail_node_id, device_frees, host_frees, cache_actions)"
+            )
+        },
+        why="With a cap of zero, the only way to drop an inner node's state.",
+        upstream="Let the tree core drop the state of a named node.",
+    ),
+    *_members(
+        Use.WRITTEN,
+        _BATCH,
+        _fields("mamba_cow_src_indices mamba_cow_dst_indices mamba_clear_indices"),
+        why="Cleared, since our restore replaces SGLang's copy and clear.",
+        upstream=_OWN_SLOTS,
+    ),
+    *_members(
+        Use.WRITTEN,
+        _BATCH,
+        _fields(
+            "mamba_track_mask mamba_track_indices mamba_track_seqlens mamba_track_seqlens_cpu "
+            "mamba_prefill_track_mask_cpu"
+        ),
+        why="Asks a prefill for a snapshot in a reserved slot.",
+        upstream="A batch method that requests one snapshot.",
+    ),
+    *_members(
+        Use.WRITTEN,
+        f"{_SRT}.managers.req.ReqKvInfo",
+        _fields("mamba_pool_idx mamba_cow_src_index mamba_needs_clear mamba_next_track_idx"),
+        why="A request changes slots at a promotion, and the cache frees them.",
+        upstream=_OWN_SLOTS,
+    ),
+    *(
+        seam
+        for table in _REQUEST_TABLES
+        for seam in _members(
+            Use.WRITTEN,
+            table,
+            _fields(
+                "req_index_to_mamba_index_mapping req_index_to_mamba_ping_pong_track_buffer_mapping"
+            ),
+            why="Points a row at its new live slot, and offers a verify a slot for its snapshot.",
+            upstream=_OWN_SLOTS,
+        )
+    ),
+    *_members(
+        Use.WRITTEN,
+        f"{_SRT}.managers.req.Req",
+        _fields("lock"),
+        why="Exchanged at admission for a lock on the KV alone.",
+        upstream=_OWN_SLOTS,
+    ),
+    *_members(
+        Use.WRITTEN,
+        f"{_SRT}.mem_cache.base_prefix_cache.InsertParams",
+        _fields("mamba_value allow_missing_mamba"),
+        why="Offers an insert a frozen slot, or none.",
+        upstream="Declare these stable for a checkpoint's owner.",
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.mem_cache.memory_pool.MambaPool",
+        _fields("_slot_siblings"),
+        why="Start-up refuses a slot that holds more than a restore copies.",
+        upstream=_LIST_STATE,
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.mem_cache.kv.layout.state.StateView",
+        _fields("extra_parts"),
+        why="The same for unified memory.",
+        upstream=_LIST_STATE,
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.plugins.hook_registry.HookRegistry",
+        _fields("_hooks"),
+        why="Start-up refuses a plugin that replaces what we wrap.",
+        upstream="Let plugins list the registered hooks.",
+    ),
+)
+
+SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES)
