@@ -40,6 +40,16 @@ def _reject_but_unified(platform: Any, *, subsystem: str) -> None:
         reject_out_of_tree_path(platform, subsystem=subsystem)
 
 
+class _TorchWithoutPinning:
+    """Takes the place of `torch` in a module that creates its tensors pinned."""
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(torch, name)
+        if name in ("tensor", "zeros"):
+            return lambda *args, pin_memory=False, **kwargs: member(*args, **kwargs)
+        return member
+
+
 @functools.cache
 def install_runtime() -> None:
     """What a worker needs before its model is loaded."""
@@ -61,6 +71,8 @@ def install_kernels() -> None:
 
     # Pinning needs an accelerator's driver, and SGLang does not always ask first.
     torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
+    for module in ("lora.layers", "lora.backend.torch_backend"):
+        _replace(module, torch=_TorchWithoutPinning())
     # SGLang compiles a few tiny functions, which takes a C++ compiler and many seconds.
     torch.compiler.set_stance("force_eager")
     _replace("mem_cache.allocation", get_last_loc_triton=get_last_loc_torch)

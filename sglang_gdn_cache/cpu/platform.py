@@ -1,5 +1,6 @@
 """The platform class. SGLang loads it while it is itself half imported: import little here."""
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,13 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     """Runs SGLang's GPU code paths, with torch stand-ins for the kernels."""
 
     _enum = PlatformEnum.OOT
+
+    def __init__(self) -> None:
+        # Imports are most of a start, and Python's default spends a fifth of them collecting.
+        gc.set_threshold(50_000)
+
+    def empty_cache(self) -> None:
+        """There is no allocator's cache to empty, and the inherited full collection is slow."""
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         # SGLang has by now chosen a back end of its own CPU engine, which is not installed.

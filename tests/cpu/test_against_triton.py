@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_stand_ins_match_sglangs_kernels_in_the_triton_interpreter():
+    # Triton reads the variable as kernels are defined, so this takes a process of its own.
+    run = subprocess.run(
+        [sys.executable, Path(__file__).with_name("interpreted.py")],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
