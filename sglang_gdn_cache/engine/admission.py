@@ -18,7 +18,7 @@ class GdnPrefillAdder(PrefillAdder):
     def add_one_req(self, req: Any, has_chunked_req: bool, truncation_align_size: Any) -> Any:
         if self._waits_for_a_leader(req):
             return AddReqResult.CONTINUE
-        if has_chunked_req and self._hint_needs_a_cut(req):
+        if (has_chunked_req or self.new_chunked_req) and self._hint_needs_a_cut(req):
             return AddReqResult.OTHER  # SGLang tracks one unfinished prefill at a time.
         self._takes_over = req if self._only_its_hit_is_left(req) else None
         result = super().add_one_req(req, has_chunked_req, truncation_align_size)

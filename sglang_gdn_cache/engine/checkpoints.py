@@ -71,12 +71,14 @@ class Checkpoints:
             return
         cache.pool.publish(slot)
         cache.pool.lock_while_pinned(slot, req.last_node)
-        self._register(slot, req.last_node, save.trace or trace_of(req, depth))
+        trace = save.trace or trace_of(req, depth)
+        self._register(slot, req.last_node, trace)
         cache.stats.saves[save.place] += 1
         cache.note_published(req, req.last_node, depth, save.place)
         if save.place is Place.REPLY:
-            self._supersede(run.reply_checkpoint)
-            run.reply_checkpoint = slot
+            if run.reply_checkpoint in self._prefixes:
+                self._supersede(self._prefixes[run.reply_checkpoint], req.last_node)
+            run.reply_checkpoint = trace.prefix
 
     def take_over(self, slot: Slot) -> None:
         """Take `slot`, the only evictable checkpoint, off its node and make it live."""
@@ -129,9 +131,7 @@ class Checkpoints:
             slot, node, trace
         )
 
-    def _supersede(self, slot: Slot | None) -> None:
-        if slot is None or slot.role is not Role.CHECKPOINT or slot.pins:
-            return
-        slot.abandoned = True
-        if not self._cache.drop_checkpoint(self._entries[slot.index.data_ptr()].node):
-            slot.abandoned = False
+    def _supersede(self, entry: _Entry, successor: int) -> None:
+        if not entry.slot.pins:
+            entry.slot.abandoned = True  # So that its leaving does not count as an eviction.
+            entry.slot.abandoned = self._cache.drop_checkpoint(entry.node, successor)

@@ -78,8 +78,12 @@ class EvictingCache(UnifiedRadixCache):
         self.policy.add(node, _visit_of(req), depth, place, parent, below)
         self._nodes_by_address[self._state_of(node).data_ptr()] = node
 
-    def drop_checkpoint(self, node: int) -> bool:
+    def drop_checkpoint(self, node: int, successor: int | None = None) -> bool:
         """Free the state of a checkpoint that the next one supersedes, and keep its KV."""
+        if not self.follows_policy and successor is not None:
+            others = [info.node_id for info in self._path(successor)[:-1] if info.node_id != node]
+            self._drop_states_above(successor, keep=others)
+            return self._state_of(node) is None
         checkpoint = self.policy.checkpoints.get(node)
         if checkpoint is None or not self._may_drop_state(checkpoint):
             return False
@@ -189,24 +193,25 @@ class EvictingCache(UnifiedRadixCache):
             and self._child_count(node) == 1
         )
 
-    def _drop_state(self, checkpoint: Checkpoint) -> None:
-        """SGLang drops every unlocked state above a node, so lock all but this one."""
+    def _drop_states_above(self, tail: int | None, keep: Sequence[int]) -> None:
+        """SGLang drops every unlocked state above a node, so lock those that are to stay."""
         core, result = self.tree_core, BaseEvictionResult()
-        held = []
-        above = checkpoint.parent
-        while above is not None:
-            held.append((above.key, core.inc_lock_ref(above.key, (_KV,)).to_dec_params()))
-            above = above.parent
+        held = [(node, core.inc_lock_ref(node, (_KV,)).to_dec_params()) for node in keep]
         core.evict_excess_path_states(
-            self._node_below(checkpoint),
-            result.device_frees,
-            result.host_frees,
-            result.cache_actions,
+            tail, result.device_frees, result.host_frees, result.cache_actions
         )
         for node, receipt in held:
             core.dec_lock_ref(node, receipt)
-        below = self._stateless_below.get(checkpoint.key)
         self._apply_eviction_result(result)
+
+    def _drop_state(self, checkpoint: Checkpoint) -> None:
+        ancestors = []
+        above = checkpoint.parent
+        while above is not None:
+            ancestors.append(above.key)
+            above = above.parent
+        below = self._stateless_below.get(checkpoint.key)
+        self._drop_states_above(self._node_below(checkpoint), keep=ancestors)
         if checkpoint.key in self.policy.checkpoints:
             raise RuntimeError("SGLang's tree kept a state that it was asked to drop")
         if below in self._stateless and checkpoint.parent is not None:

@@ -59,6 +59,10 @@ def _model(*architectures: str, note: str = "") -> Mode:
     )
 
 
+_ACCEPTED = (
+    "A checkpoint holds accepted tokens only. When a verify has run past a reply's end, as it "
+    "usually has with overlap, the reply is kept to its last multiple of --mamba-track-interval."
+)
 _RING = "A slot's SSM matrix lags its ring of updates, so a promoted slot would be stale."
 _OWN_STORE = "It brings a cache of its own."
 _OWN_STATE = "The kernel keeps state outside the slot that a restore fills."
@@ -86,12 +90,12 @@ MODES = (
     _run(
         "--speculative-algorithm NGRAM",
         lambda launch: launch.speculation == "NGRAM",
-        "A checkpoint holds accepted tokens only.",
+        _ACCEPTED,
     ),
     _run(
         "--speculative-algorithm NEXTN or EAGLE",
         lambda launch: launch.speculation in ("NEXTN", "EAGLE"),
-        "A checkpoint holds accepted tokens only.",
+        _ACCEPTED,
     ),
     _run(
         "--enable-hierarchical-cache",
@@ -113,12 +117,6 @@ MODES = (
         lambda launch: "flashinfer" in launch.linear_kernels,
         "--linear-attn-backend flashinfer is applied to prefill and decode one by one, since "
         "SGLang turns snapshots off for the combined flag.",
-    ),
-    _source(
-        "Speculative decoding with the overlap scheduler",
-        lambda launch: launch.speculation and not launch.args.disable_overlap_schedule,
-        "SGLang turns overlap off for speculation on a CPU. A reply's checkpoint falls on a "
-        "multiple of --mamba-track-interval whenever a verify ran past its end.",
     ),
     _source(
         "--attn-dp-size",
@@ -192,6 +190,11 @@ MODES = (
     _refused_flag("--enable-linear-replayssm", _RING),
     _refused_flag("--enable-linear-replayssm-spec", _RING),
     _refused_flag("--enable-int8-mamba-checkpoint", "A quantised state changes the answer."),
+    _refused_flag(
+        "--enable-deterministic-inference",
+        "A hit at an exact token shifts the kernel's chunks, so results agree to rounding and "
+        "not bit for bit.",
+    ),
     _refused_flag("--enable-nvidia-megakernel", _OWN_STATE),
     _refused_flag("--enable-amd-monokernel", _OWN_STATE),
     _refused_flag("--enable-lmcache", _OWN_STORE),

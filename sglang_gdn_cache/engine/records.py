@@ -6,6 +6,7 @@ from typing import Any
 from sglang_gdn_cache.core.placement import Boundaries, Place, Point
 from sglang_gdn_cache.core.slots import Slot
 from sglang_gdn_cache.engine.evidence import Trace
+from sglang_gdn_cache.engine.prefixes import Prefix
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +35,7 @@ class Run:
     source: Slot | None = None
     """The pinned slot that `live` is to be restored from."""
     pending: list[Save] = field(default_factory=list)
-    reply_checkpoint: Slot | None = None
+    reply_checkpoint: Prefix | None = None
     """The latest checkpoint saved in decode, which the next one supersedes."""
 
 

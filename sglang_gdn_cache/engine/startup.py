@@ -44,7 +44,7 @@ def build_cache(ctx: Any) -> GdnRadixCache:
         "memory shared with KV" if get_memory().enable_unified_memory else "a pool of their own",
         running,
         cache.page_size,
-        cache.settings.eviction,
+        cache.settings.eviction if cache.follows_policy else "SGLang's own (host tier)",
     )
     return cache
 

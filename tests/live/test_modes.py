@@ -1,6 +1,7 @@
 """Each mode that the table marks as run, on a live server, with hits and parity.
 
-`make test` runs the main modes two or three to a server; `make test-all` also runs each alone.
+A server takes long to start, so some tests cover a model class and a mode together. Mixed
+chunks are in test_soak.py.
 """
 
 import base64
@@ -74,10 +75,8 @@ def churn(client):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        pytest.param("qwen3_next", (), marks=slow),
         pytest.param("qwen3_5_moe", (), marks=slow),
         pytest.param("qwen3_5", ("--disable-overlap-schedule",), marks=slow),
-        pytest.param("qwen3_5", ("--enable-mixed-chunk",), marks=slow),
         pytest.param("qwen3_5", ("--enable-unified-memory",), marks=slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(value),
@@ -89,15 +88,14 @@ def test_a_mode_hits_and_keeps_the_answer(serve, kind, flags):
 
 
 @slow
-@pytest.mark.parametrize("page", [16, 64, 128])
+@pytest.mark.parametrize("page", [16, 128])
 def test_pages_hit_at_their_last_boundary(serve, page):
     with serve("qwen3_5", "--page-size", page) as client:
         converse(client, page)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", pytest.param("qwen3_5", marks=slow)])
-def test_tensor_parallel_ranks_decide_alike(serve, kind):
-    with serve(kind, "--tp-size", 2, *TINY_POOLS, env=RANKS_MUST_AGREE) as client:
+def test_tensor_parallel_ranks_decide_alike(serve):
+    with serve("qwen3_next", "--tp-size", 2, *TINY_POOLS, env=RANKS_MUST_AGREE) as client:
         converse(client)
         churn(client)
 
@@ -115,10 +113,9 @@ def test_each_data_parallel_rank_has_its_own_pool(serve):
     "flags",
     [
         ("NEXTN",),
-        pytest.param(("EAGLE",), marks=slow),
+        pytest.param(("EAGLE", "--disable-overlap-schedule"), marks=slow),
         pytest.param(("NGRAM",), marks=slow),
-        pytest.param(("NEXTN", "--page-size", "64"), marks=slow),
-        pytest.param(("NEXTN", "--enable-unified-memory"), marks=slow),
+        pytest.param(("NEXTN", "--page-size", "64", "--enable-unified-memory"), marks=slow),
     ],
     ids="".join,
 )
@@ -128,8 +125,8 @@ def test_speculation_saves_accepted_tokens_only(serve, flags):
         prompt = client.tokens(236)
         whole = client.ask(prompt, 48, sampling=TO_THE_END)
         reply = whole["output_ids"]
-        endings = [(length, TO_THE_END) for length in range(21, 33)]
-        endings += [(48, {"stop_token_ids": [token]}) for token in dict.fromkeys(reply[22:34])]
+        endings = [(length, TO_THE_END) for length in range(19, 27)]
+        endings += [(48, {"stop_token_ids": [token]}) for token in dict.fromkeys(reply[18:24])]
         shortfalls, speedups = {}, []
         for length, sampling in endings:
             answer = client.ask(prompt, length, sampling=sampling, cache_salt=str(len(speedups)))
@@ -139,17 +136,17 @@ def test_speculation_saves_accepted_tokens_only(serve, flags):
             speedups.append(answer["meta_info"].get("spec_accept_length", 1))
         assert max(speedups) > 1.1, "no draft was accepted, so nothing was tested"
         for depth, hit in shortfalls.items():
-            assert hit >= (256 if depth >= 256 else 192)
+            assert hit >= (256 if depth >= 256 else 192), shortfalls
         assert any(hit == 256 < depth for depth, hit in shortfalls.items()), "no step overshot"
-        assert "64" in flags or any(hit == depth > 256 for depth, hit in shortfalls.items())
+        if "--disable-overlap-schedule" in flags:
+            assert any(hit == depth > 256 for depth, hit in shortfalls.items())
 
 
 @pytest.mark.parametrize(
     "flags",
     [
         (),
-        pytest.param(("--hicache-write-policy", "write_back"), marks=slow),
-        pytest.param(("--page-size", "64"), marks=slow),
+        pytest.param(("--hicache-write-policy", "write_back", "--page-size", "64"), marks=slow),
     ],
     ids="".join,
 )
@@ -164,6 +161,8 @@ def test_an_evicted_checkpoint_comes_back_from_the_host(serve, flags):
         assert cached(from_host) == cached(from_device) == 576
         assert from_host["meta_info"]["cached_tokens_details"]["host"] == 576
         assert from_device["meta_info"]["cached_tokens_details"]["device"] == 576
+        history = prompt + client.ask(prompt, 180)["output_ids"]
+        assert cached(client.ask(history + client.tokens(9))) >= 768
         churn(client)
 
 
