@@ -1,13 +1,15 @@
 """The small models' tokenizer: one token per character, so that text round-trips.
 
-Ids below 128 are ASCII, and those up to 255 spell other characters byte by byte. Ideographs
-fill the ids up to `FIRST_SPECIAL`.
+It is Qwen3.5's byte-level class, which `transformers` insists on for some of the models.
+Ids below 256 are bytes, and two-byte letters fill the ids up to `FIRST_SPECIAL`.
 """
 
+import unicodedata
 from importlib.resources import files
 
-from tokenizers import AddedToken, Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
+from tokenizers import AddedToken
+from transformers import Qwen3_5Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 VOCAB_SIZE = 1024
 FIRST_SPECIAL = 1000
@@ -33,25 +35,31 @@ _TAGS = (
 )
 SPECIAL_IDS = {token: FIRST_SPECIAL + i for i, token in enumerate(_CONTROL + _TAGS)}
 
-_PIECES = [chr(i) for i in range(128)] + [f"<0x{i:02X}>" for i in range(128, 256)] + ["\ufffd"]
-_PIECES += [chr(0x4E00 + i) for i in range(FIRST_SPECIAL - len(_PIECES))]
+_LETTERS = [
+    c for c in map(chr, range(0x100, 0x530)) if c.isalpha() and unicodedata.is_normalized("NFC", c)
+]
+_PIECES = [bytes([i]) for i in range(256)] + [c.encode() for c in ["\ufffd", *_LETTERS]]
+del _PIECES[FIRST_SPECIAL:]
 
 # The tokens that survive decoding, a template's trimming and encoding, in any order.
-WORD_IDS = [i for i, piece in enumerate(_PIECES) if piece.isalnum()]
+WORD_IDS = [i for i, piece in enumerate(_PIECES) if piece.decode(errors="replace").isalnum()]
 
 
-def build_tokenizer() -> PreTrainedTokenizerFast:
-    vocab = {piece: i for i, piece in enumerate(_PIECES)}
-    tokenizer = Tokenizer(models.BPE(vocab, merges=[], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(list(_CONTROL))
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in _TAGS])
-    unused = range(tokenizer.get_vocab_size(), VOCAB_SIZE)
-    tokenizer.add_special_tokens([f"<|unused_{i}|>" for i in unused])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
+def build_tokenizer() -> Qwen3_5Tokenizer:
+    alphabet = bytes_to_unicode()
+    pieces = ["".join(alphabet[byte] for byte in piece) for piece in _PIECES]
+    # A character of three bytes is merged by way of a token for its first two.
+    pieces += [piece[:2] for piece in pieces if len(piece) == 3]
+    merges = [(piece[:-1], piece[-1]) for piece in pieces if len(piece) > 1]
+    pieces[FIRST_SPECIAL:FIRST_SPECIAL] = SPECIAL_IDS
+    unused = [f"<|unused_{i}|>" for i in range(len(pieces), VOCAB_SIZE)]
+    tokenizer = Qwen3_5Tokenizer(
+        vocab={piece: i for i, piece in enumerate(pieces + unused)},
+        merges=merges,
         eos_token="<|im_end|>",
-        pad_token="<|endoftext|>",
         model_max_length=CONTEXT,
         chat_template=(files(__package__) / "chat_template.jinja").read_text(),
     )
+    tokenizer.add_tokens([*_CONTROL, *unused], special_tokens=True)
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in _TAGS])
+    return tokenizer

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from sglang_gdn_cache.cpu.model import KINDS, build_adapter, build_model
 from sglang_gdn_cache.cpu.tokenizer import FIRST_SPECIAL, WORD_IDS
@@ -43,6 +44,11 @@ def test_every_build_gives_the_same_weights(model, tmp_path):
     torch.rand(1)
     first, second = (load_file(p / "model.safetensors") for p in (model, build_model(tmp_path)))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_vision_models_tokenizer_keeps_white_space(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(build_model(tmp_path, "qwen3_5_vl"))
+    assert tokenizer.encode("a b\n") == list(b"a b\n")
 
 
 def test_an_unknown_kind_is_refused_with_the_choices(tmp_path):
