@@ -1,4 +1,5 @@
 import pytest
+import requests
 
 from sglang_gdn_cache.core.reasons import Reason
 from sglang_gdn_cache.harness import metrics
@@ -124,6 +125,8 @@ def test_the_metrics_add_up_to_the_replies(server, client):
     before = read()
     prompt = client.tokens(600)
     replies = [client.ask(p) for p in (prompt, prompt, [*prompt[:300], prompt[300] ^ 1])]
+    # A reply leaves before its step's metrics are written; this waits for the scheduler.
+    requests.get(f"{server.url}/server_info", timeout=60).raise_for_status()
     metrics.require_no_leak(server, pool_size(server))
     grown = {name: count - before[name] for name, count in read().items()}
 

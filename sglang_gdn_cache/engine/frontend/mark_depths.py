@@ -23,6 +23,8 @@ Tokenize = Callable[[Json], Sequence[int]]
 
 _REMEMBERED = 4096
 _CLIPPED_CHARS = 64
+# Text that a prompt is unlikely to go on with, and that no tokenizer drops.
+_OTHER = "~^"
 _QUESTION = {"role": "user", "content": "?"}
 _RENDERED = ("model", "tools", "tool_choice", "system", "output_config")
 
@@ -129,7 +131,7 @@ def _altered(request: Json, mark: Path) -> Json:
     if mark[0] == "tools":
         # SGLang renders no built-in tool, so its mark falls on the last tool that has a schema.
         for schema in [t["input_schema"] for t in blocks[: index + 1] if "input_schema" in t][-1:]:
-            schema["\0"] = 0
+            schema[_OTHER] = 0
     else:
         _alter_block(blocks, index)
     return altered
@@ -141,18 +143,18 @@ def _alter_block(blocks: list[Json], index: int) -> None:
     if kind == "text":
         block["text"] = _alter_text(block["text"])
     elif kind == "tool_use":
-        block["input"] = block.get("input", {}) | {"\0": 0}
+        block["input"] = block.get("input", {}) | {_OTHER: 0}
     elif kind == "tool_result" and isinstance(content, list) and content:
         _alter_block(content, len(content) - 1)
     elif kind == "tool_result":
         block["content"] = _alter_text(content or "")
     else:
-        blocks.insert(index + 1, {"type": "text", "text": "\0"})
+        blocks.insert(index + 1, {"type": "text", "text": _OTHER})
 
 
 def _alter_text(text: str) -> str:
     # The last character goes, since its token may merge with whatever a later prompt puts next.
-    return text.rstrip()[:-1] + "\0"
+    return text.rstrip()[:-1] + _OTHER
 
 
 def _parting(sent: Sequence[int], altered: Sequence[int]) -> int | None:
