@@ -80,6 +80,8 @@ def _attention_width(config: dict[str, Any]) -> int:
 def _from_config(config: dict[str, Any]) -> Geometry:
     if "linear_num_value_heads" in config:
         layers = _size(config, "num_hidden_layers")
+        if not isinstance(config.get("layer_types") or [], list):
+            raise ValueError("layer_types must be a list")
         if config.get("layer_types"):
             linear = config["layer_types"].count("linear_attention")
         else:

@@ -156,4 +156,4 @@ def _octave(count: int, most: int) -> int:
 def _features(visit: Visit, place: Place) -> tuple[Hashable, ...]:
     """What sets a mark's cohort, from the coarsest to the finest."""
     new_tokens = visit.prompt_len - visit.resumed
-    return place, visit.turn > 0, _octave(new_tokens >> 7, 10), _octave(visit.turn, 4)
+    return place, _octave(visit.turn, 3), _octave(new_tokens >> 8, 8) // 2

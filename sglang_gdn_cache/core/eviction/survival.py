@@ -10,7 +10,7 @@ _WIDTHS = [end - start for start, end in zip(AGES, (*AGES[1:], 2 * AGES[-1]), st
 _REFIT_TICKS = 64
 # How many reuses a cohort must see for its own counts to weigh as much as its parent's.
 _TRUST = 4.0
-_TRUST_AGE = 8.0
+_TRUST_AGE = 32.0
 # Counts are scaled down to this many, so that old traffic fades.
 _MEMORY = 4096
 # The chance of reuse at each age before any is seen. Ages widen, so this alone ranks by recency.

@@ -1,0 +1,146 @@
+import random
+from array import array
+
+import pytest
+
+from sglang_gdn_cache.core.eviction import POLICIES, Visit, reuse
+from sglang_gdn_cache.core.placement import Place
+
+STATE_TOKENS = 1000
+every_policy = pytest.mark.parametrize("name", POLICIES)
+
+
+def visit(token, length):
+    return Visit(array("q", [token]) * length, length)
+
+
+def save(policy, key, depth, parent=None, below=(), token=None):
+    policy.add(key, visit(token or key, depth), depth, Place.REPLY, parent, below)
+
+
+def victim(policy, **options):
+    found = policy.cheapest(lambda checkpoint: True, **options)
+    return found and found[1].key
+
+
+def test_lru_evicts_the_checkpoint_used_longest_ago():
+    policy = POLICIES["lru"](STATE_TOKENS)
+    for key in (1, 2, 3):
+        save(policy, key, 500)
+    policy.admit(visit(1, 600), hit=1)
+    assert victim(policy) == 2
+
+
+@pytest.mark.parametrize("name", ["greedy-dual", "learned"])
+def test_a_checkpoint_that_saves_little_leaves_before_an_older_one_that_saves_much(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 9000)
+    save(policy, 2, 100)
+    assert victim(policy) == 2
+
+
+def test_greedy_dual_ages_out_a_checkpoint_that_is_never_used():
+    policy = POLICIES["greedy-dual"](STATE_TOKENS)
+    save(policy, 1, 9000)
+    for key in range(2, 8):
+        save(policy, key, 500)
+        score, checkpoint = policy.cheapest(lambda checkpoint: True)
+        policy.evicting(score)
+        policy.remove(checkpoint.key)
+    assert 1 not in policy.checkpoints
+
+
+@every_policy
+def test_a_shared_prefix_outlasts_its_branches(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 64)
+    save(policy, 2, 9000, parent=1)
+    save(policy, 3, 9000, parent=1)
+    assert policy.cheapest(lambda checkpoint: checkpoint.key == 1) is None
+    policy.remove(2)
+    assert policy.cheapest(lambda checkpoint: checkpoint.key == 1)
+
+
+@every_policy
+def test_gains_follow_the_nearest_checkpoint_above(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 1000)
+    save(policy, 2, 600, below=[1])
+    assert policy.checkpoints[1].gain == 400
+    assert victim(policy, leaves_only=True) == 1
+    policy.remove(2)
+    assert policy.checkpoints[1].gain == 1000
+
+
+@every_policy
+def test_a_checkpoint_that_may_not_leave_is_offered_again_later(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 500)
+    save(policy, 2, 500)
+    assert policy.cheapest(lambda checkpoint: checkpoint.key != 1)[1].key == 2
+    assert victim(policy) == 1
+
+
+def hits_with_one_off_prompts(name, seed=0):
+    """Short prompts come back 60 requests later, and the long ones between them never do."""
+    policy, rng = POLICIES[name](STATE_TOKENS), random.Random(seed)
+    due, hits, evicted = {}, 0, []
+    for tick in range(1, 3000):
+        if (key := due.pop(tick, None)) is not None:
+            hits += key in policy.checkpoints
+            policy.admit(visit(key, 2100), hit=key)
+            continue
+        length = rng.choice([2000, 8000, 8000])
+        request = visit(tick, length)
+        policy.admit(request, hit=0)
+        policy.add(tick, request, length, Place.REPLY, None)
+        if length == 2000:
+            due[tick + 60] = tick
+        if len(policy.checkpoints) > 22:
+            score, checkpoint = policy.cheapest(lambda checkpoint: True)
+            policy.evicting(score)
+            policy.remove(checkpoint.key)
+            evicted.append(checkpoint.key)
+    return hits, evicted
+
+
+def test_the_learned_policy_finds_reuse_that_it_had_always_evicted_too_early():
+    assert hits_with_one_off_prompts("lru")[0] == 0
+    assert hits_with_one_off_prompts("greedy-dual")[0] < 50
+    assert hits_with_one_off_prompts("learned")[0] > 500
+
+
+def test_two_ranks_evict_in_the_same_order():
+    assert hits_with_one_off_prompts("learned", 1) == hits_with_one_off_prompts("learned", 1)
+
+
+def test_a_parent_is_worth_more_once_it_stands_in_for_its_evicted_child():
+    def parent_score(had_child):
+        policy = POLICIES["learned"](STATE_TOKENS)
+        save(policy, 1, 5000)
+        if had_child:
+            save(policy, 2, 5100, parent=1, token=1)
+            policy.remove(2)
+        return policy.cheapest(lambda checkpoint: True)[0]
+
+    assert parent_score(True) > 1.5 * parent_score(False)
+
+
+def test_the_log_forgets_its_oldest_marks(monkeypatch):
+    monkeypatch.setattr(reuse, "MAX_MARKS", 10)
+    log = reuse.ReuseLog(lambda mark: None)
+    for token in range(11):
+        log.mark(visit(token, 300), 300, Place.REPLY)
+    forgotten, remembered = visit(0, 400), visit(1, 400)
+    log.admit(forgotten)
+    log.admit(remembered)
+    assert (forgotten.resumed, remembered.resumed) == (0, 300)
+
+
+def test_the_log_keeps_namespaces_apart():
+    log = reuse.ReuseLog(lambda mark: None)
+    log.mark(visit(7, 300), 300, Place.REPLY)
+    other = visit(7, 400)
+    other.namespace = 1
+    log.admit(other)
+    assert other.resumed == 0

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from sglang_gdn_cache.replay import ReplayError
+from sglang_gdn_cache.replay.geometry import PRESETS, load_geometry
+
+QWEN = {
+    "num_hidden_layers": 48,
+    "full_attention_interval": 4,
+    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+}
+KIMI = {
+    "num_hidden_layers": 27,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "linear_attn_config": {
+        "kda_layers": list(range(20)),
+        "num_heads": 32,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    },
+}
+NEMOTRON = {
+    "hybrid_override_pattern": "ME" * 23 + "*" * 6,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "conv_kernel": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "preset"),
+    [
+        (QWEN, "qwen3-next-80b"),
+        ({"text_config": QWEN | {"num_hidden_layers": 40}}, "qwen3.5-35b-a3b"),
+        (KIMI, "kimi-linear"),
+        (NEMOTRON, "nemotron-3-nano"),
+    ],
+)
+def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    assert load_geometry(str(tmp_path)) == PRESETS[preset]
+    assert load_geometry(str(tmp_path / "config.json")) == PRESETS[preset]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps({"num_hidden_layers": 32}), "not a hybrid model"),
+        (json.dumps(QWEN | {"linear_key_head_dim": -1}), "linear_key_head_dim must be a positive"),
+        (json.dumps(QWEN | {"layer_types": 7}), "layer_types"),
+        ("{", "line 1"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(text, cause, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ReplayError, match=cause):
+        load_geometry(str(tmp_path))
+
+
+def test_an_unknown_model_lists_the_presets():
+    with pytest.raises(ReplayError, match="qwen3-next-80b"):
+        load_geometry("llama")
