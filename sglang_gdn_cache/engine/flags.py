@@ -19,6 +19,8 @@ def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser)
 
 def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     read_options(args)
+    if getattr(args, "enable_gdn_cache", False):
+        args.radix_cache_backend = BACKEND
     return original(cls, args)
 
 
@@ -49,7 +51,7 @@ def read_options(args: argparse.Namespace) -> None:
             raise ValueError(
                 f"{ENABLE_FLAG} conflicts with --radix-cache-backend {backend}. Drop one of them."
             )
-        backend = args.radix_cache_backend = BACKEND
+        backend = BACKEND
     if backend == BACKEND:
         require_supported_sglang()
     for option in fields(Settings):

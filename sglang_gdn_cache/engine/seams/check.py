@@ -5,6 +5,7 @@ It sees names and parameters. A change of meaning shows only in the live tests.
 
 import dis
 import inspect
+import itertools
 from typing import Any
 
 from sglang_gdn_cache.engine.seams.route import locate, patched
@@ -69,10 +70,12 @@ def _has_field(owner: Any, name: str) -> bool:
 
 
 def _assigns(member: Any, name: str) -> bool:
-    """Whether `member` is a method that sets the attribute, as most constructors do."""
-    code = inspect.unwrap(member).__code__ if inspect.isfunction(member) else None
-    return (
-        code is not None
-        and name in code.co_names
-        and any(op.opname == "STORE_ATTR" and op.argval == name for op in dis.Bytecode(code))
+    """Whether `member` is a method that sets `self.<name>`, as most constructors do."""
+    function = inspect.unwrap(member) if inspect.isfunction(member) else None
+    if not inspect.isfunction(function) or name not in function.__code__.co_names:
+        return False
+    ops = (op for op in dis.Bytecode(function) if op.opname != "EXTENDED_ARG")
+    return any(
+        (store.opname, store.argval) == ("STORE_ATTR", name) and load.argrepr.endswith("self")
+        for load, store in itertools.pairwise(ops)
     )

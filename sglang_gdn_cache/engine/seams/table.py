@@ -212,6 +212,14 @@ _WRAPPED = (
 
 _ON_STOCK_ONLY = (
     *_members(
+        Use.WRITTEN,
+        _ARGS,
+        _fields("radix_cache_backend"),
+        why="Our flag selects the back end.",
+        upstream="Add the flag.",
+        points="enable_gdn_cache",
+    ),
+    *_members(
         Use.REPLACED,
         f"{_SRT}.mem_cache.unified_cache.components.mamba.MambaComponent",
         {

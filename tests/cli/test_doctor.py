@@ -1,0 +1,132 @@
+import json
+import logging
+import os
+import subprocess
+import sys
+from importlib import metadata
+from unittest import mock
+
+import pytest
+import sglang
+from sglang.srt import plugins
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+from sglang.srt.mem_cache import registry
+
+from sglang_gdn_cache.cli import main
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.seams import check
+
+
+@pytest.fixture(autouse=True)
+def as_a_process_of_its_own(monkeypatch):
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture
+def doctor(capsys):
+    """Runs the command, and returns the findings of each status by subject."""
+
+    def run(*launch):
+        status = main(["doctor", "--json", *(["--", *map(str, launch)] if launch else [])])
+        report = json.loads(capsys.readouterr().out)
+        found = {"ok": {}, "warning": {}, "problem": {}}
+        for finding in report["findings"]:
+            found[finding["status"]][finding["subject"]] = finding["detail"]
+        assert (status, report["ok"]) == ((1, False) if found["problem"] else (0, True))
+        return found
+
+    return run
+
+
+@pytest.fixture
+def launch(model):
+    return "--model-path", model, "--device", "cpu"
+
+
+def test_a_sound_installation_passes_with_every_seam_listed(doctor):
+    found = doctor()
+    assert found["problem"] == found["warning"] == {}
+    assert found["ok"].items() >= check.expected().items()
+    assert found["ok"]["sglang"] == sglang.__version__
+    assert found["ok"]["patches/"] == ("applied" if seams.patched() else "not applied")
+    assert found["ok"]["gdn_cache"].startswith("loads")
+
+
+def test_the_text_ends_with_the_verdict(capsys, monkeypatch):
+    assert main(["doctor"]) == 0
+    assert capsys.readouterr().out.endswith("\nNo problem found.\n")
+    monkeypatch.delattr(PrefillAdder, "_lock_node")
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().out.endswith("PrefillAdder._lock_node: is missing\n")
+
+
+def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, launch):
+    monkeypatch.setattr(sglang, "__version__", "1.1.0")
+    monkeypatch.setattr(PrefillAdder, "add_one_req", lambda self, req: None)
+    found = doctor(*launch)
+    version, seam = found["problem"].values()
+    assert version == "1.1.0 is installed, but sglang-gdn-cache works with 1.0.1 only."
+    assert seam.startswith("is (self, req), not (self, req, has_chunked_req")
+    assert found["warning"]["flags"].startswith("Not checked")
+
+
+def test_a_public_name_that_moved_is_a_problem(doctor, monkeypatch):
+    monkeypatch.delitem(sys.modules, "sglang_gdn_cache.engine.startup", raising=False)
+    monkeypatch.delattr(registry, "create_unified_radix_cache")
+    (problem,) = doctor()["problem"].values()
+    assert "cannot import name 'create_unified_radix_cache'" in problem
+
+
+def test_without_sglang_it_says_how_to_install_it():
+    script = "import sys; sys.modules['sglang'] = None; from sglang_gdn_cache.cli import main; "
+    script += "sys.exit(main(['doctor']))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "SGLang is not installed. Run `pip install sglang==1.0.1`" in done.stdout
+
+
+def test_a_missing_entry_point_is_a_problem(doctor, monkeypatch):
+    monkeypatch.setattr(metadata, "entry_points", lambda **_: ())
+    assert "Reinstall" in doctor()["problem"]["sglang_gdn_cache.plugin:register"]
+
+
+def test_a_plugin_that_sglang_is_told_to_skip_is_a_problem(doctor, monkeypatch):
+    monkeypatch.setattr(plugins, "_plugins_loaded", False)
+    monkeypatch.setattr(registry, "_RADIX_CACHE_REGISTRY", {})
+    os.environ["SGLANG_PLUGINS"] = "other"
+    assert "SGLANG_PLUGINS" in doctor()["problem"]["gdn_cache"]
+
+
+@pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")
+def test_a_wrapper_that_something_replaced_is_a_problem(doctor, monkeypatch):
+    seams.install()
+    monkeypatch.setattr(Scheduler, "run_batch", Scheduler.run_batch.__wrapped__)
+    assert list(doctor()["problem"]) == ["sglang.srt.managers.scheduler.Scheduler.run_batch"]
+
+
+def test_a_supported_launch_lists_its_modes(doctor, launch):
+    found = doctor(*launch, "--page-size", 64)
+    assert found["problem"] == {}
+    assert found["ok"].keys() >= {"Qwen3_5ForCausalLM", "--page-size", "flags"}
+
+
+def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
+    found = doctor(*launch, "--enable-hierarchical-cache", "--hicache-storage-backend", "file")
+    assert found["problem"] == {}
+    assert "source only" in found["warning"]["--hicache-storage-backend"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--disable-radix-cache", "does not work with --disable-radix-cache"),
+        ("--radix-cache-backend flexkv", "conflicts with"),
+        ("--gdn-cache-eviction fifo", "must be one of"),
+        ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
+    ],
+)
+def test_a_launch_that_would_fail_is_a_problem(doctor, launch, flags, complaint):
+    assert complaint in doctor(*launch, *flags.split())["problem"]["flags"]
