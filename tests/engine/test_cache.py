@@ -1,0 +1,255 @@
+"""The coupling of SGLang's real tree and pools with our slots.
+
+Each rig also checks the invariants after every iteration, and every forward's state at its end.
+"""
+
+import pytest
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.reasons import Skip
+from sglang_gdn_cache.core.slots import Role, StateError
+from sglang_gdn_cache.engine.records import Save
+from tests.races.calls import Copy, Forward
+from tests.races.rig import SPECULATION, open_rig, slots, text
+
+
+def copies(rig):
+    """Each (source, destination) that moved a state's bytes."""
+    launches = [call for call in rig.calls if isinstance(call, Copy)]
+    pairs = [pair for call in launches for pair in zip(*call[1:], strict=True)]
+    return [pair for pair in pairs if pair[0] >= 0]
+
+
+def slot_of(req):
+    return int(req.gdn.run.live.index)
+
+
+def test_an_insert_leaves_a_checkpoint_near_the_prompts_end_and_one_after_the_reply():
+    with open_rig() as rig:
+        rig.ask(text(300), new_tokens=10)
+        assert rig.depths() == [256, 309]
+
+
+def test_a_match_shrinks_to_the_deepest_checkpoint():
+    with open_rig() as rig:
+        first = rig.ask(text(300), new_tokens=10)
+        assert rig.ask(rig.next_turn(first)).cached_tokens == 309
+        assert rig.ask(text(290) + text(9, seed=1)).cached_tokens == 256
+        assert rig.ask(text(255) + text(9, seed=1)).cached_tokens == 0
+
+
+def test_a_split_leaves_the_checkpoint_with_the_lower_node():
+    with open_rig() as rig:
+        first = rig.ask(text(50))
+        before = rig.checkpoints()
+        assert rig.ask(text(30) + text(9, seed=1)).cached_tokens == 0
+        assert rig.checkpoints().items() >= before.items()
+        assert rig.depths() == [39, 50]
+        assert rig.ask(rig.next_turn(first)).cached_tokens == 50
+
+
+def test_an_eviction_returns_the_slot_and_ends_the_hit():
+    with open_rig() as rig:
+        first, free = rig.ask(text(50)), rig.cache.pool.free
+        rig.cache.evict(EvictParams(mamba_num=1))
+        assert (rig.depths(), rig.cache.pool.free, rig.cache.stats.evictions) == ([], free + 1, 1)
+        assert rig.ask(rig.next_turn(first)).cached_tokens == 0
+
+
+def test_a_pin_keeps_the_source_until_the_restoring_step_is_processed():
+    with open_rig() as rig:
+        rig.submit(rig.next_turn(rig.ask(text(50))), new_tokens=10)
+        rig.step()
+        rig.cache.evict(EvictParams(mamba_num=1))
+        assert rig.depths() == [50]
+        rig.step()
+        rig.cache.evict(EvictParams(mamba_num=1))
+        assert rig.depths() == []
+
+
+def test_a_duplicate_insert_keeps_the_first_state_and_frees_the_second():
+    with open_rig() as rig:
+        rig.ask(text(50), new_tokens=4)
+        before, free = rig.checkpoints(), rig.cache.pool.free
+        rig.ask(text(50), new_tokens=4)
+        assert (rig.checkpoints(), rig.cache.pool.free) == (before, free)
+        assert rig.cache.stats.skips == {Skip.EXISTS: 1}
+
+
+def test_a_flush_forgets_every_checkpoint():
+    with open_rig(**slots(6)) as rig:
+        first = rig.ask(text(300))
+        assert rig.flush()
+        assert (rig.depths(), rig.cache.pool.free) == ([], 6)
+        assert rig.ask(rig.next_turn(first)).cached_tokens == 0
+        assert rig.depths() == [256, 306]
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "lora_id"])
+def test_no_checkpoint_crosses_a_salt_or_an_adapter(field):
+    with open_rig() as rig:
+        together = [rig.submit(text(300), **{field: name}) for name in ("one", "two", None)]
+        rig.drain()
+        assert [req.cached_tokens for req in together] == [0, 0, 0]
+        assert rig.depths().count(256) == 3
+        assert rig.ask(text(300), **{field: "two"}).cached_tokens == 256
+        assert rig.ask(text(300), **{field: "three"}).cached_tokens == 0
+
+
+def test_a_promotion_at_a_requests_end_moves_no_bytes():
+    with open_rig() as rig:
+        req = rig.submit(text(20), new_tokens=10)
+        rig.step(3)
+        held = slot_of(req)
+        rig.drain()
+        assert rig.checkpoints() == {held: 29}
+        assert copies(rig) == []
+
+
+def test_a_promotion_in_a_prefill_gives_the_node_the_slot_and_restores_once():
+    with open_rig({"chunk_tokens": 128}, chunked_prefill_size=128) as rig:
+        req = rig.submit(text(215), new_tokens=10)
+        rig.step()
+        first = next(call for call in rig.calls if isinstance(call, Forward)).rows[0].slot
+        replacement = slot_of(req)
+        rig.drain()
+        assert rig.checkpoints()[first] == 128
+        assert copies(rig) == [(first, replacement)]
+
+
+@pytest.mark.parametrize(("overlap", "depth"), [(True, 25), (False, 24)])
+def test_a_stop_token_learnt_a_step_late_publishes_the_deeper_state(overlap, depth):
+    with open_rig(disable_overlap_schedule=not overlap) as rig:
+        first = rig.ask(text(20), new_tokens=30, stop_after=5)
+        assert rig.ask(rig.next_turn(first)).cached_tokens == depth
+
+
+@pytest.mark.parametrize("new_tokens", [0, 1])
+def test_a_request_that_never_decodes_publishes_its_prompt(new_tokens):
+    with open_rig() as rig:
+        rig.ask(text(20), new_tokens)
+        assert rig.depths() == [20]
+
+
+def test_a_decoding_request_keeps_only_its_latest_checkpoint():
+    with open_rig(page_size=16) as rig:
+        rig.ask(text(10), new_tokens=200, stop_after=60)
+        assert rig.cache.stats.saves[Place.REPLY] == 4
+        assert rig.depths() == [64]
+
+
+def test_a_chunk_cut_short_by_a_decode_row_hits_at_its_own_depth():
+    with open_rig(page_size=64, enable_mixed_chunk=True, chunked_prefill_size=256) as rig:
+        rig.submit(text(5, seed=1), new_tokens=30)
+        rig.step(3)
+        rig.ask(text(578))
+        assert rig.seen["MIXED"] >= 3
+        assert rig.ask(text(583)).cached_tokens >= 512
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_verify_that_crosses_a_boundary_leaves_a_checkpoint_there(overlap):
+    flags = SPECULATION | {"mamba_track_interval": 64, "disable_overlap_schedule": not overlap}
+    with open_rig(page_size=64, **flags) as rig:
+        first = rig.ask(text(20), new_tokens=130)
+        assert rig.depths() == [128]
+        assert rig.ask(rig.next_turn(first)).cached_tokens == 128
+
+
+def test_a_save_is_skipped_when_another_row_saves_the_same_prefix():
+    with open_rig() as rig:
+        rig.submit(text(100) + text(5, seed=1))
+        rig.ask(text(100) + text(5, seed=2))
+        assert rig.cache.stats.skips == {Skip.DUPLICATE: 1}
+        assert rig.depths() == [64, 105, 105]
+
+
+def test_a_save_is_skipped_before_its_reserve_when_the_prefix_has_a_checkpoint():
+    with open_rig({"max_waits": 0}, chunked_prefill_size=256) as rig:
+        rig.submit(text(200))
+        # It starts beside the first request, and reaches depth 200 after that has finished.
+        rig.submit(text(600), hints=[101, 200])
+        rig.run_until(lambda: rig.cache.stats.skips[Skip.EXISTS])
+        assert 200 in rig.depths()
+        assert rig.scheduler.chunked_req.gdn.run.launched_to == 200
+        assert rig.scheduler.chunked_req.gdn.run.pending == []
+
+
+def test_a_save_is_skipped_off_a_page_boundary():
+    with open_rig(page_size=16) as rig:
+        rig.ask(text(20), new_tokens=3)
+        assert (rig.cache.stats.skips, rig.depths()) == ({Skip.UNPROMOTABLE: 1}, [])
+
+
+def test_a_save_is_skipped_when_every_slot_is_live():
+    with open_rig(**slots(2)) as rig:
+        rig.submit(text(100, seed=1))
+        rig.ask(text(100, seed=2))
+        assert rig.cache.stats.skips == {Skip.NO_SLOT: 2}
+        assert rig.depths() == [100, 100]
+
+
+def test_a_save_is_skipped_when_it_is_worth_less_than_its_victim():
+    with open_rig({"eviction": "greedy-dual"}, **slots(3)) as rig:
+        for seed in (1, 2):
+            rig.ask(text(2000, seed), hints=[1990])
+        rig.ask(text(100))
+        assert rig.cache.stats.skips[Skip.NOT_WORTH_IT] >= 1
+        assert 64 not in rig.depths()
+
+
+def test_a_save_is_cancelled_by_an_abort_between_reserve_and_publish():
+    with open_rig({"chunk_tokens": 128}, chunked_prefill_size=128) as rig:
+        req = rig.submit(text(400))
+        rig.step()
+        assert rig.cache.pool.held[Role.RESERVED] == 1
+        rig.abort(req)
+        rig.drain()
+        assert (rig.cache.stats.skips, rig.depths()) == ({Skip.CANCELLED: 1}, [])
+
+
+def test_a_retracted_request_resumes_from_its_prompts_checkpoint():
+    with open_rig() as rig:
+        req = rig.submit(text(300), new_tokens=20)
+        rig.step(6)
+        rig.retract_all()
+        rig.step()
+        assert req.retracted_stain
+        assert rig.scheduler.last_batch.prefix_lens == [256]
+
+
+@pytest.mark.parametrize("key_length", [16, 24, 48])
+def test_no_insert_takes_a_state_under_a_key_of_another_length(key_length):
+    with open_rig(page_size=16, checked=False) as rig:
+        req = rig.submit(text(60), new_tokens=10)
+        rig.step(2)
+        checkpoints, slot = rig.cache.checkpoints, rig.cache.pool.reserve()
+        rig.cache.pool.write(slot, 24 if key_length == 24 else 32, step=1)
+        with pytest.raises(StateError, match=f"keyed by {key_length} tokens"):
+            checkpoints.publish(req, req.gdn.run, Save(slot, Place.HINT, 1), key_length)
+        assert rig.depths() == []
+        rig.cache.pool.release(slot)
+
+
+@pytest.mark.parametrize("leave", ["abort", "retract"])
+@pytest.mark.parametrize("iterations", range(8))
+def test_a_request_may_leave_in_any_step(leave, iterations):
+    """Three promoted chunks, then decode steps around a promotion at depth 320."""
+    with open_rig({"chunk_tokens": 1}, page_size=16, chunked_prefill_size=128) as rig:
+        req = rig.submit(text(318), new_tokens=8)
+        rig.step(iterations)
+        rig.abort(req) if leave == "abort" else rig.retract_all()
+        rig.drain()
+        assert rig.cache.pool.held.total() == len(rig.depths())
+        deepest = max(rig.depths(), default=0)
+        assert rig.ask(rig.model.tokens[req.rid]).cached_tokens == deepest
+
+
+@pytest.mark.parametrize("flags", [{"page_size": 16}, SPECULATION | {"mamba_track_interval": 64}])
+def test_a_reply_that_sglang_strips_from_the_cache_is_never_published(flags):
+    with open_rig(strip_thinking_cache=True, **flags) as rig:
+        req = rig.submit(text(100), new_tokens=60, stop_after=50)
+        req.reasoning_tokens = 1
+        rig.drain()
+        assert rig.depths() == [64]

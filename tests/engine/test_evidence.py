@@ -1,0 +1,71 @@
+"""The records that let a miss name its reason."""
+
+from array import array
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
+from sglang_gdn_cache.core.reasons import Loss, Reason
+from sglang_gdn_cache.engine.evidence import Evidence, trace_of
+from tests.races.rig import open_rig, slots, text
+
+
+def request(tokens, salt=None):
+    return SimpleNamespace(
+        full_untruncated_fill_ids=array("q", tokens), extra_key=None, cache_salt=salt
+    )
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.sets(st.integers(1, 3000), max_size=12), st.integers(0, 3000), st.integers(0, 3000))
+def test_the_deepest_record_in_range_is_found(depths, restored, limit):
+    evidence, req = Evidence(), request(text(3000))
+    for depth in depths:
+        evidence.record(trace_of(req, depth), Reason.EVICTED)
+    in_range = [Loss(depth, Reason.EVICTED) for depth in depths if restored < depth <= limit]
+    assert evidence.deepest(req, restored, limit) == max(in_range, default=None)
+
+
+def test_a_record_belongs_to_its_whole_prefix_and_its_salt():
+    evidence, tokens = Evidence(), text(300)
+    evidence.record(trace_of(request(tokens), 200), Reason.EVICTED)
+    assert evidence.deepest(request(tokens[:200] + text(50, seed=1)), 0, 249).depth == 200
+    assert evidence.deepest(request([tokens[0] + 1, *tokens[1:]]), 0, 299) is None
+    assert evidence.deepest(request(tokens, salt="other"), 0, 299) is None
+
+
+def test_the_latest_reason_wins():
+    evidence, req = Evidence(), request(text(300))
+    evidence.record(trace_of(req, 200), Reason.SAVE_SKIPPED)
+    evidence.record(trace_of(req, 200), Reason.EVICTED)
+    assert evidence.deepest(req, 0, 299).reason is Reason.EVICTED
+
+
+def test_the_oldest_records_make_room():
+    evidence, reqs = Evidence(shelves=4), [request(text(100, seed)) for seed in range(6)]
+    for req in reqs:
+        evidence.record(trace_of(req, 64), Reason.EVICTED)
+    assert [bool(evidence.deepest(req, 0, 99)) for req in reqs] == [False] * 2 + [True] * 4
+
+
+def test_a_report_tells_a_new_prompt_from_a_hit_and_from_an_unsaved_branch():
+    with open_rig() as rig:
+        assert rig.report(text(600)) == (0, 0, "new_prompt")
+        assert rig.report(text(600)) == (599, 576, "hit")
+        assert rig.report(text(300) + text(50, seed=1)) == (300, 0, "not_checkpointed")
+
+
+def test_a_report_names_an_eviction_that_took_the_kv_too():
+    with open_rig() as rig:
+        rig.ask(text(600))
+        rig.cache.evict(EvictParams(num_tokens=600))
+        assert rig.report(text(600)) == (0, 0, "evicted")
+
+
+def test_a_report_names_a_skipped_save():
+    with open_rig(page_size=16, **slots(2)) as rig:
+        rig.submit(text(600, seed=1))
+        rig.ask(text(600))
+        assert rig.report(text(600)) == (592, 0, "save_skipped")

@@ -1,0 +1,75 @@
+"""Each check that a rig makes after an operation fails when its invariant is broken.
+
+tests/races/test_traffic.py runs those checks under random traffic.
+"""
+
+import pytest
+from hypothesis import given
+from sglang.srt.managers.scheduler_components.state_check import StateCheckError
+
+from tests.races.calls import Copy
+from tests.races.device import WrongState
+from tests.races.rig import open_rig, text
+from tests.races.scenarios import examples, play, scenarios
+
+
+def first_checkpoint(rig):
+    return next(iter(rig.cache.checkpoints._entries.values()))
+
+
+def leak_a_slot(rig):
+    rig.scheduler.token_to_kv_pool_allocator.state_slots.alloc(1)
+
+
+def free_a_checkpoint_behind_the_trees_back(rig):
+    rig.scheduler.token_to_kv_pool_allocator.state_slots.free(first_checkpoint(rig).slot.index)
+
+
+def reserve_for_nobody(rig):
+    rig.cache.pool.reserve()
+
+
+def pin_for_nobody(rig):
+    entry = first_checkpoint(rig)
+    rig.cache.pool.pin_on(entry.slot, entry.node)
+
+
+def lock_a_state_with_no_pin(rig):
+    rig.cache.lock(first_checkpoint(rig).node)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        leak_a_slot,
+        free_a_checkpoint_behind_the_trees_back,
+        reserve_for_nobody,
+        pin_for_nobody,
+        lock_a_state_with_no_pin,
+    ],
+)
+def test_wrong_books_are_seen_at_once(damage):
+    with pytest.raises(AssertionError), open_rig() as rig:
+        rig.ask(text(20))
+        damage(rig)
+        rig.check()
+        pytest.fail("the damage went unseen")
+
+
+def test_a_written_checkpoint_is_seen_at_once():
+    with pytest.raises(WrongState, match="depth 20"), open_rig() as rig:
+        rig.ask(text(20))
+        rig.calls.append(Copy("schedule", [-1], list(rig.checkpoints())))
+        rig.check()
+
+
+def test_sglangs_idle_check_is_on():
+    with pytest.raises(StateCheckError, match="leak"), open_rig(checked=False) as rig:
+        leak_a_slot(rig)
+
+
+@examples(5)
+@given(scenarios().filter(lambda scenario: not scenario.flags["enable_priority_scheduling"]))
+def test_decisions_depend_on_the_requests_alone(scenario):
+    """SGLang's own preemption reads the clock, and so is left out."""
+    assert play(scenario, checked=False).calls == play(scenario, checked=False).calls
