@@ -52,14 +52,15 @@ class GdnPrefillAdder(PrefillAdder):
         self, req: Any, *, prefix_len: int, chunk_limit: int | None, cut_alignment: int
     ) -> int | None:
         cache, run = self.tree_cache, ticket_of(req).run
-        if not cache.pool.free and not cache.mamba_evictable_size():
-            return None
         end = len(req.full_untruncated_fill_ids)
         if chunk_limit is not None:
             end = min(end, prefix_len + chunk_limit)
         points = run.points if run is not None else cache.points_for(req, prefix_len)
         cut = cache.placement.cut(points, prefix_len, end)
-        if cut is None:
+        # A cut costs a forward, which is wasted unless the save has a slot beside the row's own.
+        if cut is None or not self.memory_budget.state_slots_fit(
+            self._state_slots_for_req(req) + 1
+        ):
             return None
         return (cut - prefix_len) // cut_alignment * cut_alignment or None
 

@@ -4,7 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.runtime_context import mamba_track_grid, max_speculative_num_draft_tokens
+from sglang.srt.runtime_context import (
+    get_serving,
+    mamba_track_grid,
+    max_speculative_num_draft_tokens,
+)
 
 from sglang_gdn_cache.core.ops import Action, Op, op_for
 from sglang_gdn_cache.core.placement import Place, Point
@@ -223,6 +227,8 @@ class Steps:
         self, step: _Step, req: Any, run: Run, point: Point, in_prompt: bool
     ) -> Save | None:
         cache = self._cache
+        if point.depth > len(req.origin_input_ids) and get_serving().strip_thinking_cache:
+            return None  # SGLang frees such a reply's KV at its end, even if the tree holds it.
         trace = trace_of(req, point.depth) if in_prompt else None
         if trace is not None and cache.checkpoints.has(trace.prefix):
             run.saved = point.depth
