@@ -11,8 +11,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from operator import getitem
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -127,7 +126,10 @@ def _altered(request: Json, mark: Path) -> Json:
         # Later messages stay, as templates render a reply by what follows it.
         later = int(mark[1]) + 1
         altered["messages"][later:] = _clipped(altered["messages"][later:])
-    blocks, index = reduce(getitem, mark[:-1], altered), int(mark[-1])
+    blocks: Any = altered
+    for key in mark[:-1]:
+        blocks = blocks[key]
+    index = int(mark[-1])
     if mark[0] == "tools":
         # SGLang renders no built-in tool, so its mark falls on the last tool that has a schema.
         for schema in [t["input_schema"] for t in blocks[: index + 1] if "input_schema" in t][-1:]:
