@@ -103,6 +103,7 @@ class TorchDraftAttention:
     """One back end for each decode step of a draft model."""
 
     def __init__(self, runner: Any, branches: int, steps: int) -> None:
+        self.runner_ids = runner.runner_ids
         self._shape = (-1, branches, steps)
         self.attn_backends = [TorchAttention(runner) for _ in range(steps - 1)]
 

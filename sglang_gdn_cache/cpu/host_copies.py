@@ -34,6 +34,18 @@ def load_one_layer(
         device[dst_indices] = host[pages, layer_id, offsets].view(-1, *device.shape[1:])
 
 
+# Unified memory takes the kernels below. They get each device layer as an address, and their
+# host pools are (row, layer, ...).
+
+
+def _store_rows(layers: Tensor, stride: int, host: Tensor, rows: Tensor, host_rows: Tensor) -> None:
+    size = host[0, 0].nbytes
+    for layer, source in enumerate(layers.tolist()):
+        destination, host_stride = host[0, layer].data_ptr(), host.stride(0) * host.itemsize
+        for row, host_row in zip(rows.tolist(), host_rows.tolist(), strict=True):
+            ctypes.memmove(destination + host_row * host_stride, source + row * stride, size)
+
+
 def store_states(
     src_ptrs: Tensor,
     dst: Tensor,
@@ -42,13 +54,38 @@ def store_states(
     item_size: int,
     **_: int,
 ) -> None:
-    """The form that unified memory uses: `src_ptrs` holds the address of each layer."""
-    for slot, host_slot in zip(src_indices.tolist(), dst_indices.tolist(), strict=True):
-        for layer, address in enumerate(src_ptrs.tolist()):
-            ctypes.memmove(dst[host_slot, layer].data_ptr(), address + slot * item_size, item_size)
+    _store_rows(src_ptrs, item_size, dst, src_indices, dst_indices)
 
 
 def load_states(
     src: Tensor, dst: Tensor, src_indices: Tensor, dst_indices: Tensor, layer_id: int, **_: int
 ) -> None:
-    load_one_layer([src], [dst], src_indices, dst_indices, layer_id, page_size=1)
+    dst[dst_indices] = src[src_indices, layer_id].view(-1, *dst.shape[1:])
+
+
+def store_kv(
+    src_k_layers: Tensor,
+    dst_k: Tensor,
+    src_v_layers: Tensor,
+    dst_v: Tensor,
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    row_stride: int,
+    **_: int,
+) -> None:
+    _store_rows(src_k_layers, row_stride, dst_k, src_indices, dst_indices)
+    _store_rows(src_v_layers, row_stride, dst_v, src_indices, dst_indices)
+
+
+def load_kv(
+    src_k: Tensor,
+    dst_k: Tensor,
+    src_v: Tensor,
+    dst_v: Tensor,
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    layer_id: int,
+    **_: int,
+) -> None:
+    load_states(src_k, dst_k, src_indices, dst_indices, layer_id)
+    load_states(src_v, dst_v, src_indices, dst_indices, layer_id)

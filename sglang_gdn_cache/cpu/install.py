@@ -109,7 +109,11 @@ def install_kernels() -> None:
 
 
 def _install_host_tier() -> None:
+    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+
     _replace("mem_cache.pool_host.common", _cuda_host_register=lambda *_: None)
+    # SGLang leaves 10 GiB of the host alone, which a small machine does not have free.
+    _replace("mem_cache.pool_host.base", HICACHE_HOST_MEMORY_RESERVE_BYTES=0)
     # These modules import their kernels only on a GPU, so there is no name to replace.
     for module in ("mha", "mamba"):
         vars(importlib.import_module(f"sglang.srt.mem_cache.pool_host.{module}")).update(
@@ -117,7 +121,12 @@ def _install_host_tier() -> None:
             transfer_kv_per_layer_direct_pf_lf=host_copies.load_one_layer,
             transfer_kv_mamba_lf_pf=host_copies.store_states,
             transfer_kv_mamba_pf_lf=host_copies.load_states,
+            transfer_kv_all_layer_lf_pf=host_copies.store_kv,
+            transfer_kv_per_layer_pf_lf=host_copies.load_kv,
         )
+    MHATokenToKVPoolHost._device_row_stride_kwargs = lambda self, *_, **__: {
+        "row_stride": self.device_row_stride_bytes
+    }
 
 
 def keep_overlap_in_speculation() -> None:
