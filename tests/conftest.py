@@ -14,7 +14,6 @@ from sglang_gdn_cache.harness.server import Server
 SERVER_FLAGS = (
     "--enable-gdn-cache",
     "--enable-metrics",
-    "--enable-cache-report",
     *("--chunked-prefill-size", 2048),
     *("--max-mamba-cache-size", 40),
     *("--max-running-requests", 32),

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sglang_gdn_cache.harness.reference import Reference
 
 _PREFIXES = traffic.shared_prefixes(groups=4, users=8, prefix=2000, question=40, reply=16)
-_CHATS = traffic.ChatShape(chats=6, turns=4, system=1000, document=3000, question=100, reply=32)
+_CHATS = traffic.ChatShape(chats=4, turns=3, system=1000, document=3000, question=100, reply=300)
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,16 @@ def _race(folder: Path) -> dict[str, Result]:
     from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
     from sglang_gdn_cache.harness.reference import Reference
 
-    reference = Reference(model)
+    reference, tokenizer = Reference(model), build_tokenizer()
+    flags = ["--chat-template", traffic.write_template(tokenizer, folder / "template.jinja")]
     loads = {
         "Shared prefixes": _PREFIXES,
-        "Multi-turn chats": traffic.chats(build_tokenizer(), _CHATS, folder / "chats.json"),
+        "Reasoning chats": traffic.chats(tokenizer, _CHATS, folder / "chats.json"),
     }
     results = {}
     for contestant in DEFAULT, OURS:
         say(f"{contestant.name}: starting the server, which takes about a minute")
-        with contestant.server(model, log=folder / "server.log") as server:
+        with contestant.server(model, *flags, log=folder / "server.log") as server:
             runs = {}
             for name, load in loads.items():
                 say(f"{contestant.name}: sglang.benchmark.server_traffic, {name.lower()}")

@@ -1,5 +1,7 @@
 """Stand-ins for the small fused kernels in the Qwen models' layers."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,7 @@ def add_shared_expert(hidden: Tensor, gate_weight: Tensor, shared: Tensor, out: 
     out.add_((hidden.float() @ gate_weight.float().flatten()).sigmoid()[:, None] * shared)
 
 
-def gated_norm(norm: torch.nn.Module, x: Tensor, gate: Tensor) -> Tensor:
+def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
     """The forward of a `FusedRMSNormGated`."""
     activate = torch.sigmoid if norm.activation == "sigmoid" else F.silu
     y = F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)

@@ -33,9 +33,9 @@ def finish(reply: Reply) -> str | None:
 
 def error(reference: Reference, prompt: Sequence[int], reply: Reply) -> float:
     """How wrong a greedy reply is, in nats: by its logprobs where it has them."""
-    gap = reference.greedy_gap
-    judge = reference.difference if reply["meta_info"].get("output_token_logprobs") else gap
-    return judge(prompt, reply)
+    if reply["meta_info"].get("output_token_logprobs"):
+        return reference.difference(prompt, reply)
+    return reference.greedy_gap(prompt, reply)
 
 
 def stream(

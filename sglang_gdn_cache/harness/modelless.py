@@ -18,11 +18,12 @@ import torch
 import transformers
 from sglang.srt import runtime_context
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
-from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.configs.model_config import ModelConfig, ModelImpl
 from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.mem_cache import allocation, registry
-from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator, paged
+from sglang.srt.mem_cache.kv.alloc import chain
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.decl import MHAGeometry, StateGeometry, kv_layer_decls
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
@@ -35,6 +36,7 @@ from sglang_gdn_cache.cpu.draft_tree import assign_locations
 from sglang_gdn_cache.engine import seams, settings
 from sglang_gdn_cache.engine.resolution import REQUIRED
 from sglang_gdn_cache.engine.startup import build_cache
+from sglang_gdn_cache.replay.allocators import CountedTokens
 
 VOCAB_SIZE = 1 << 16
 
@@ -65,8 +67,8 @@ Forward = Callable[..., Any]
 
 
 class ModellessScheduler(scheduler_module.Scheduler):
-    def __init__(self, forward: Forward) -> None:
-        self._forward = forward
+    def __init__(self, forward: Forward, counted_kv: bool) -> None:
+        self._forward, self._counted_kv = forward, counted_kv
         self.inbox: list[Any] = []
         self._before_iteration: Callable[[], bool] = lambda: False
         super().__init__(runtime_context.get_server_args(), SimpleNamespace(nccl_port=0))
@@ -105,7 +107,7 @@ class ModellessScheduler(scheduler_module.Scheduler):
         schedule = get_schedule()
         stream = torch.cpu.Stream()
         unified = self.enable_unified_memory
-        table, allocator = _unified_pools(stream) if unified else _separate_pools()
+        table, allocator = _unified_pools(stream) if unified else _separate_pools(self._counted_kv)
         sampling = SamplingParamsPool(num_rows=table.size + 1, vocab_size=VOCAB_SIZE, device="cpu")
         runner = SimpleNamespace(
             model_config=self.model_config,
@@ -164,11 +166,32 @@ class _Paused(Exception):
     pass
 
 
+class _Kernel:
+    """Takes the place of a Triton kernel, which is launched as `kernel[grid](...)`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return self._function
+
+
+def _pages_for_extend(*arguments: Any) -> None:
+    paged.alloc_extend_naive(*arguments, "cpu")
+
+
+def _pages_for_decode(lengths: Any, last: Any, free: Any, out: Any, page: int) -> None:
+    paged.alloc_decode_naive(lengths, last, free, out, page, int(((lengths - 1) % page == 0).sum()))
+
+
 @contextmanager
-def scheduler_with(forward: Forward, ours: bool = True, **flags: Any) -> Iterator[Any]:
+def scheduler_with(
+    forward: Forward, ours: bool = True, counted_kv: bool = False, **flags: Any
+) -> Iterator[Any]:
     """A scheduler under these server arguments, which must give the pools' sizes.
 
     Those are max_running_requests, max_mamba_cache_size, max_total_tokens and context_length.
+    With `counted_kv` the KV pool only counts its tokens, at page size 1.
     """
     arguments = _RESOLVED | flags | {"pp_max_micro_batch_size": flags["max_running_requests"]}
     if ours:
@@ -182,6 +205,11 @@ def scheduler_with(forward: Forward, ours: bool = True, **flags: Any) -> Iterato
             mock.patch.object(scheduler_module, "create_scheduler_watchdog"),
             mock.patch.object(allocation, "get_last_loc_triton", allocation.get_last_loc_torch),
             mock.patch.object(allocation, "assign_req_to_token_pool_func", assign_locations),
+            mock.patch.multiple(
+                chain,
+                alloc_extend_kernel=_Kernel(_pages_for_extend),
+                alloc_decode_kernel=_Kernel(_pages_for_decode),
+            ),
             # Pinning needs an accelerator's driver, and SGLang does not always ask first.
             mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
             get_context().override_server_args(**arguments),
@@ -191,7 +219,7 @@ def scheduler_with(forward: Forward, ours: bool = True, **flags: Any) -> Iterato
         settings.set_enabled(ours)
         if ours:
             seams.install()
-        yield ModellessScheduler(forward)
+        yield ModellessScheduler(forward, counted_kv)
 
 
 def generate_request(rid: str, prompt: Sequence[int], sampling: dict[str, Any], **more: Any) -> Any:
@@ -226,7 +254,10 @@ def _model_config() -> Any:
     )
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        return ModelConfig(folder)
+        model_config = ModelConfig(folder)
+    # Finding this out would import every model that SGLang has.
+    model_config._resolved_model_impl = ModelImpl.SGLANG
+    return model_config
 
 
 def _state_params(floats: int) -> Any:
@@ -276,7 +307,7 @@ def _unified_pools(forward_stream: Any) -> tuple[Any, Any]:
     return storage.requests, storage.allocator
 
 
-def _separate_pools() -> tuple[Any, Any]:
+def _separate_pools(counted_kv: bool) -> tuple[Any, Any]:
     """Pools of the published sizes, with a few bytes to an entry."""
     schedule, mamba = get_schedule(), get_exec().mamba
     table = HybridReqToTokenPool(
@@ -303,10 +334,12 @@ def _separate_pools() -> tuple[Any, Any]:
         mamba_pool=table.mamba_pool,
     )
     tokens = schedule.max_total_tokens // page * page
-    if page == 1:
+    if counted_kv:
+        allocator = CountedTokens(tokens, kv)
+    elif page == 1:
         allocator = TokenToKVPoolAllocator(tokens, torch.float16, "cpu", kv, need_sort=False)
     else:
-        allocator = PagedTokenToKVPoolAllocator(tokens, page, torch.float16, "cpu", kv, False)
+        allocator = paged.PagedTokenToKVPoolAllocator(tokens, page, torch.float16, "cpu", kv, False)
     table.state.bind_routes(kv.layer_router)
     allocator.state = table.state
     return table, allocator

@@ -59,9 +59,9 @@ def dropped_reasoning(client: Client, setting: Setting) -> list[Hit]:
     prompt = client.tokens(setting.size)
     client.ask(prompt, 300)
     hits = []
-    for _ in range(2):
+    for reply in 300, 1:
         shared, prompt = len(prompt) - _REWRITTEN, _next_turn(client, prompt)
-        hits.append(_hit(client, prompt, shared))
+        hits.append(Hit(cached(client.ask(prompt, reply)), _floor(shared)))
     return hits
 
 

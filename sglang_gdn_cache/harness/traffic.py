@@ -15,14 +15,28 @@ from sglang_gdn_cache.harness.server import Server, ServerError
 Load = tuple[object, ...]
 """The benchmark's flags that describe a load."""
 
-# Renders each turn as the last prompt, its reply and the new message, with nothing dropped.
-_APPEND_ONLY = (
-    "{%- if append_only -%}{%- for message in messages -%}"
-    "{{- '<|im_start|>' ~ message.role ~ '\\n' -}}"
-    "{{- message.content if message.content is string else message.content[0].text -}}"
-    "{{- '<|im_end|>\\n' -}}"
-    "{%- endfor -%}{{- '<|im_start|>assistant\\n' -}}{%- else -%}MODEL_TEMPLATE{%- endif -%}"
-)
+# The benchmark cuts replies at a fixed length, so none closes its reasoning. To let the model's
+# template drop it, all but the last eighth of a reply is marked as reasoning. An append-only
+# chat is rendered in plain ChatML, where each prompt extends the last one and its reply.
+_TEMPLATE = """\
+{%- set plain = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- set text = message.content if message.content is string else message.content[0].text -%}
+    {%- if message.role == "assistant" and not append_only -%}
+        {%- set text = text[:-(text | length // 8)] ~ "</think>" ~ text[-(text | length // 8):] -%}
+    {%- endif -%}
+    {%- set plain.messages = plain.messages + [{"role": message.role, "content": text}] -%}
+{%- endfor -%}
+{%- set messages = plain.messages -%}
+{%- if append_only -%}
+    {%- for message in messages -%}
+        {{- "<|im_start|>" ~ message.role ~ "\\n" ~ message.content ~ "<|im_end|>\\n" -}}
+    {%- endfor -%}
+    {{- "<|im_start|>assistant\\n" -}}
+{%- else -%}
+MODEL_TEMPLATE
+{%- endif -%}
+"""
 
 
 def shared_prefixes(groups: int, users: int, prefix: int, question: int, reply: int) -> Load:
@@ -50,10 +64,7 @@ class ChatShape:
 
 
 def chats(tokenizer: Any, shape: ChatShape, path: Path, append_only: bool = False) -> Load:
-    """Chats under one system prompt, each about its own document, in the model's template.
-
-    `append_only` needs a server with the template of `write_template`.
-    """
+    """Chats under one system prompt, each about its own document. See `write_template`."""
     rng = random.Random(0)
     pieces = (tokenizer.decode([token]) for token in range(min(len(tokenizer), 20_000)))
     words = [piece for piece in pieces if piece.removeprefix(" ").isalnum()]
@@ -81,8 +92,8 @@ def chats(tokenizer: Any, shape: ChatShape, path: Path, append_only: bool = Fals
 
 
 def write_template(tokenizer: Any, path: Path) -> Path:
-    """The model's own chat template, and a plain one for requests that ask for `append_only`."""
-    path.write_text(_APPEND_ONLY.replace("MODEL_TEMPLATE", tokenizer.get_chat_template()))
+    """The --chat-template of a server that is to serve `chats`."""
+    path.write_text(_TEMPLATE.replace("MODEL_TEMPLATE", tokenizer.get_chat_template()))
     return path
 
 

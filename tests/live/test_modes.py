@@ -23,6 +23,11 @@ slow = pytest.mark.slow
 
 TO_THE_END = {"ignore_eos": True}
 TINY_POOLS = ("--max-mamba-cache-size", 12, "--max-total-tokens", 6000)
+DRAFT_TREE = (
+    *("--speculative-num-steps", "3"),
+    *("--speculative-eagle-topk", "2"),
+    *("--speculative-num-draft-tokens", "6"),
+)
 RANKS_MUST_AGREE = {"SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1"}
 
 
@@ -113,7 +118,8 @@ def test_each_data_parallel_rank_has_its_own_pool(serve):
     "flags",
     [
         ("NEXTN",),
-        pytest.param(("EAGLE", "--disable-overlap-schedule"), marks=slow),
+        pytest.param(("EAGLE", *DRAFT_TREE), marks=slow),
+        pytest.param(("NGRAM", "--disable-overlap-schedule"), marks=slow),
         pytest.param(("NGRAM",), marks=slow),
         pytest.param(("NEXTN", "--page-size", "64", "--enable-unified-memory"), marks=slow),
     ],
@@ -125,7 +131,7 @@ def test_speculation_saves_accepted_tokens_only(serve, flags):
         prompt = client.tokens(236)
         whole = client.ask(prompt, 48, sampling=TO_THE_END)
         reply = whole["output_ids"]
-        endings = [(length, TO_THE_END) for length in range(19, 27)]
+        endings = [(length, TO_THE_END) for length in range(19, 34)]
         endings += [(48, {"stop_token_ids": [token]}) for token in dict.fromkeys(reply[18:24])]
         shortfalls, speedups = {}, []
         for length, sampling in endings:

@@ -28,8 +28,7 @@ def check_books(scheduler):
     assert cache.pool.pinned == len(pins)
 
     ids = {role: [int(slot.index) for slot in slots] for role, slots in owned.items()}
-    everything = [index for role in ids for index in ids[role]] + allocator.free_slots.tolist()
-    assert sorted(everything) == list(range(1, allocator.size + 1))
+    assert sorted(index for role in ids for index in ids[role]) == _taken(allocator)
     assert sorted(cache.all_mamba_values_flatten().tolist()) == sorted(ids[Role.CHECKPOINT])
     # Only a pin keeps a checkpoint from eviction, and every pin does.
     assert cache.mamba_protected_size() == sum(slot.role is Role.CHECKPOINT for slot in pins)
@@ -42,3 +41,12 @@ def check_checkpoints(cache, kv, states):
         path = cache.path_device_indices(entry.node)
         if states[int(entry.slot.index)] != kv[int(path[-1])] or len(path) % cache.page_size:
             raise WrongState(f"the checkpoint at depth {len(path)} is not its path's state")
+
+
+def _taken(allocator):
+    """The ids that the allocator has handed out."""
+    if hasattr(allocator, "virtual_to_physical"):
+        return (allocator.virtual_to_physical > 0).nonzero().flatten().tolist()
+    free = allocator.free_slots.tolist()
+    assert len(set(free)) == len(free)
+    return sorted(set(range(1, allocator.size + 1)) - set(free))

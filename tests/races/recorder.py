@@ -99,10 +99,17 @@ class Recorder:
 
     def _copy(self, restorer):
         def copy(sources, destinations):
-            self._emit(Copy(self._name(), sources.tolist(), destinations.tolist()))
+            self._emit(Copy(self._name(), self._virtual(sources), self._virtual(destinations)))
             restorer(sources, destinations)
 
         return copy
+
+    def _virtual(self, slots):
+        """Unified memory moves a slot's bytes. Its virtual id stays, and is what we follow."""
+        if self._scheduler.enable_unified_memory:
+            ids = self._scheduler.token_to_kv_pool_allocator.mamba_allocator.ids
+            slots = torch.where(slots < 0, slots, ids.physical_to_virtual[slots])
+        return slots.tolist()
 
     def _forward(self, forward):
         def recorded(batch, **arguments):

@@ -75,7 +75,7 @@ _SCRIPTS = st.lists(
 
 
 @st.composite
-def scenarios(draw, speculative=False):
+def scenarios(draw, speculative=False, unified=False):
     slots = draw(_one_of(6, 2, 3, 4, 9, 12, 40))
     flags = {
         "page_size": draw(_one_of(1, 16, 64)),
@@ -90,6 +90,14 @@ def scenarios(draw, speculative=False):
     }
     if not flags["enable_priority_scheduling"]:
         flags["schedule_policy"] = draw(_one_of("fcfs", "lpm"))
+    if unified:
+        # Tokens and slots draw on one memory, so neither number is a limit of its own.
+        flags |= {
+            "enable_unified_memory": True,
+            "max_mamba_cache_size": min(slots, 4),
+            "max_running_requests": 8,
+            "max_total_tokens": min(flags["max_total_tokens"], 1280),
+        }
     if speculative:
         flags |= SPECULATION | {"mamba_track_interval": 64}
     flags["enable_mixed_chunk"] = draw(st.booleans())

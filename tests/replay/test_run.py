@@ -93,11 +93,16 @@ def test_memory_too_small_for_one_request_is_refused():
         replay([Request(0, 10, 1)], "stock", 5000)
 
 
-@pytest.mark.parametrize("name", ["stock_tuned", "gdn"])
-def test_counting_bytes_hits_as_much_as_sglangs_unified_memory(name, chat):
-    counted, real = (replay(chat, name, TIGHT, arena=arena).total for arena in (False, True))
+def test_counting_bytes_hits_as_much_as_sglangs_unified_memory(chat):
+    counted, real = (replay(chat, "stock_tuned", TIGHT, arena=a).total for a in (False, True))
     assert counted == pytest.approx(real, rel=0.01)
     assert counted < 0.9 * sum(request.reusable for request in chat)
+
+
+def test_the_policy_prices_a_state_by_its_bytes_in_sglangs_unified_memory(chat, caches):
+    replay(chat[:30], "gdn", TIGHT // 2, arena=True)
+    assert caches[0].policy._state_tokens == pytest.approx(3000, rel=0.01)
+    assert caches[0].stats.evictions > 0
 
 
 def test_replaying_several_chunks_as_one_changes_no_hit(chat, monkeypatch):

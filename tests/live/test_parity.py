@@ -1,0 +1,135 @@
+"""A hit never changes the answer."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sglang_gdn_cache.harness.client import Client, cached, error, finish
+from sglang_gdn_cache.harness.probes import plugin_env
+from sglang_gdn_cache.harness.reference import TOLERANCE
+from sglang_gdn_cache.harness.server import Server
+from tests.live import faults
+
+pytestmark = pytest.mark.live
+
+ROOT = Path(__file__).parents[2]
+ENDINGS = ["length", "stop"]
+
+
+def cold_and_warm_errors(server, reference, ending):
+    """Play two turns of a chat whose first reply has the given ending."""
+    client = Client(server, seed=ending)
+    prompt = client.tokens(300)
+    server.flush()
+    tokens = server.generate(prompt, 12)["output_ids"]
+    # The last token that appears for the first time, short of the end.
+    stop = list(dict.fromkeys(tokens[:-1]))[-1]
+    server.flush()
+
+    sampling = {"stop_token_ids": [stop]} if ending == "stop" else {}
+    cold = client.ask(prompt, 12, sampling=sampling)
+    history = prompt + cold["output_ids"]
+    warm = client.ask(history + client.tokens(20), 12)
+
+    assert (finish(cold), cached(cold)) == (ending, 0)
+    assert cached(warm) >= len(history) - 1
+    return [error(reference, *answer) for answer in client.answers]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_cold_and_warm_requests_give_the_logprobs_of_transformers(server, reference, ending):
+    assert max(cold_and_warm_errors(server, reference, ending)) <= TOLERANCE
+
+
+def test_a_checkpoint_serves_many_requests_unchanged(server, reference):
+    server.flush()
+    client = Client(server)
+    prompt = client.tokens(300)
+    history = prompt + client.ask(prompt, 8)["output_ids"]
+    for _ in range(2):
+        replies = client.ask_together([history + client.tokens(9) for _ in range(4)], 8)
+        assert min(map(cached, replies)) >= len(history) - 1
+    assert client.worst_error(reference) <= TOLERANCE
+
+
+def test_a_cold_request_finds_nothing_left_in_its_slot(server, reference):
+    server.flush()
+    client = Client(server)
+    # More requests than slots, down to prompts shorter than the convolution's window.
+    for length in 70, 1, 2, 3:
+        client.ask_together([client.tokens(length) for _ in range(16)], 3)
+    assert client.worst_error(reference) <= TOLERANCE
+
+
+class TestPlantedFaults:
+    @pytest.fixture(scope="class")
+    def switch(self, tmp_path_factory):
+        path = tmp_path_factory.mktemp("faults") / "fault"
+        path.write_text("")
+        return path
+
+    @pytest.fixture(scope="class")
+    def faulty(self, model, switch):
+        env = plugin_env(switch.parent, f"{faults.__name__}:register")
+        env["PYTHONPATH"] += os.pathsep + str(ROOT)
+        env[faults.SWITCH] = str(switch)
+        # The other spelling of --enable-gdn-cache.
+        with Server(model, "--radix-cache-backend", "gdn", env=env) as server:
+            yield server
+
+    @pytest.mark.parametrize("ending", ENDINGS)
+    @pytest.mark.parametrize("fault", ["restore skipped", "one layer left out", ""])
+    def test_only_a_spoiled_restore_fails_the_check(self, faulty, switch, reference, fault, ending):
+        switch.write_text(fault)
+        cold, warm = cold_and_warm_errors(faulty, reference, ending)
+        assert cold <= TOLERANCE
+        assert warm > 10 * TOLERANCE if fault else warm <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_sglang_serve_takes_the_flag(model, reference):
+    server = Server(model, "--enable-gdn-cache")
+    launcher = [sys.executable, "-m", "sglang.launch_server"]
+    assert server._command[:3] == launcher
+    server._command[:3] = [str(Path(sys.executable).with_name("sglang")), "serve"]
+    with server:
+        assert max(cold_and_warm_errors(server, reference, "length")) <= TOLERANCE
+
+
+ENGINE_SCRIPT = """
+import json, sys
+from pathlib import Path
+import sglang
+
+if __name__ == "__main__":
+    engine = sglang.Engine(
+        model_path=sys.argv[1], device="cpu", dtype="float32", radix_cache_backend="gdn"
+    )
+    prompt, answers = list(range(300)), []
+    for _ in range(2):
+        reply = engine.generate(
+            input_ids=prompt,
+            sampling_params={"temperature": 0, "max_new_tokens": 12},
+            return_logprob=True,
+        )
+        answers.append((prompt, reply))
+        prompt = prompt + reply["output_ids"] + [1, 2, 3]
+    engine.shutdown()
+    Path(sys.argv[2]).write_text(json.dumps(answers))
+"""
+
+
+@pytest.mark.slow
+def test_the_python_engine_takes_the_back_end(model, reference, tmp_path):
+    script, output = tmp_path / "engine.py", tmp_path / "answers.json"
+    script.write_text(ENGINE_SCRIPT)
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, script, model, output], env=env, check=True, timeout=900)
+    answers = json.loads(output.read_text())
+    # Stock keeps no state off its grid of 64 tokens.
+    assert [cached(reply) for _, reply in answers] in ([0, 311], [0, 312])
+    assert max(error(reference, *answer) for answer in answers) <= TOLERANCE

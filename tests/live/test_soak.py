@@ -1,0 +1,39 @@
+"""A small pool with large pages, mixed chunks and forced retractions."""
+
+import contextlib
+
+import pytest
+
+from sglang_gdn_cache.harness.client import Client, cached
+from sglang_gdn_cache.harness.probes import mixed_steps
+from sglang_gdn_cache.harness.reference import TOLERANCE
+from sglang_gdn_cache.harness.soak import Config, soak
+
+pytestmark = pytest.mark.live
+
+CONFIG = Config(page=64, mixed=True, overlap=True)
+
+
+@pytest.fixture(scope="module")
+def tight(model, tmp_path_factory):
+    with CONFIG.server(model, tmp_path_factory.mktemp("soak")) as server:
+        yield server
+
+
+def test_a_short_soak_finds_nothing_wrong(tight, reference):
+    report = soak(tight, CONFIG, reference, replies=200)
+    assert report.replies >= 200
+    assert not report.failures
+
+
+def test_a_chunk_that_a_decode_row_shortens_leaves_the_right_state(tight, reference):
+    """Stock files the state of depth 575 under 512 here, and answers wrongly."""
+    tight.flush()
+    client = Client(tight)
+    prompt, before = client.tokens(578), mixed_steps(tight)
+    with contextlib.closing(client.stream(client.tokens(20), 2000, logprobs=False)) as decoding:
+        next(decoding)
+        client.ask(prompt, logprobs=False)
+        assert mixed_steps(tight) - before >= 3
+    assert cached(client.ask(prompt + client.tokens(5), 8)) >= 512
+    assert client.worst_error(reference) <= TOLERANCE
