@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -34,10 +35,18 @@ class Markers:
     reply_end: Tokens = ()
 
     @classmethod
-    def learn(cls, tokenizer: Any) -> Self:
-        """Read the markers off rendered probes. Without a usable template they find nothing."""
+    def learn(cls, tokenizer: Any, override: str | None = None) -> Self:
+        """Read the markers off rendered probes. Without a usable template they find nothing.
+
+        `override` is the server's --chat-template. Only a Jinja file can be rendered here.
+        """
         try:
-            return cls(*_Probe(tokenizer).markers())
+            template = None
+            if override and override.endswith(".jinja"):
+                template = Path(override).read_text()
+            elif override:
+                logger.warning("Message boundaries follow the tokenizer, not %s.", override)
+            return cls(*_Probe(tokenizer, template).markers())
         # A template is a program of the model's, and may raise anything.
         except Exception as error:
             logger.warning("No checkpoints at message boundaries: %s", error)
@@ -87,10 +96,10 @@ def _begins(ids: NDArray[np.int64], opener: Tokens) -> bool:
 class _Probe:
     """Renders short chats, and takes the markers from the text between their contents."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        if not getattr(tokenizer, "chat_template", None):
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        if tokenizer is None or not (template or getattr(tokenizer, "chat_template", None)):
             raise ValueError("the server has no tokenizer with a chat template")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, template
         self._special = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
 
     def markers(self) -> tuple[Tokens, Tokens, Tokens, Tokens]:
@@ -146,7 +155,10 @@ class _Probe:
         messages = [{"role": role, "content": content} for role, content in chat]
         return str(
             self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+                messages,
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
             )
         )
 

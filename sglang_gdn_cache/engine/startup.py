@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_memory
+from sglang.srt.runtime_context import get_memory, get_serving
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.cache import GdnRadixCache
@@ -31,7 +31,7 @@ def build_cache(ctx: Any) -> GdnRadixCache:
     state = allocator.state.pool.mamba_cache
     restorer = Restorer([*state.conv, state.temporal])
     cache.attach(restorer, Fences())
-    cache.markers = Markers.learn(ctx.tp_worker.tokenizer)
+    cache.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
     running = ctx.tp_worker.model_runner.max_running_requests

@@ -17,7 +17,7 @@ _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 def read(stream: io.BufferedReader, block_size: int) -> list[BlockRequest]:
     text = io.TextIOWrapper(stream, _encoding(stream.peek(4)), errors="replace")
-    records = []
+    records: list[BlockRequest] = []
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
         try:
             if len(line) > MAX_LINE:

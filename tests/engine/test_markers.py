@@ -141,6 +141,15 @@ def test_a_bos_that_opens_every_message_is_kept_in_the_markers(markers):
     assert Markers.learn(tokenizer) == markers
 
 
+def test_a_template_file_takes_the_place_of_the_tokenizers(chatml, markers, tmp_path, caplog):
+    path = tmp_path / "chat.jinja"
+    path.write_text(chatml.chat_template)
+    assert Markers.learn(with_template("{{ messages[-1].content }}"), str(path)) == markers
+    assert not caplog.text
+    assert Markers.learn(chatml, "vicuna_v1.1") == markers
+    assert "not vicuna_v1.1" in caplog.text
+
+
 def test_a_template_without_a_system_role_still_gives_markers(chatml):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     markers = Markers.learn(with_template(refusal + chatml.chat_template))
