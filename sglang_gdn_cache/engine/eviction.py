@@ -19,8 +19,6 @@ from sglang_gdn_cache.core.eviction import POLICIES, Checkpoint, Visit
 from sglang_gdn_cache.core.placement import Place
 
 _KV, _STATE = ComponentType.FULL, ComponentType.MAMBA
-# Pipeline stages hold different layers, yet must rank alike.
-_PIPELINE_STATE_TOKENS = 3000
 
 
 class EvictingCache(UnifiedRadixCache):
@@ -254,8 +252,6 @@ class EvictingCache(UnifiedRadixCache):
         allocator = self.token_to_kv_pool_allocator
         if not allocator.pools_share_memory:
             return float(allocator.size / allocator.state_slots.size)
-        if self.pp_size > 1:
-            return _PIPELINE_STATE_TOKENS
         return float(
             allocator.mamba_allocator.entry_bytes / allocator.full_attn_allocator.entry_bytes
         )
