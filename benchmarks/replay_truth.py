@@ -5,9 +5,9 @@ on how fast the machine is. Exits with 1 if a replay is over two points from its
 """
 
 import argparse
+import json
 import random
 import sys
-import tempfile
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +17,7 @@ from tabulate import tabulate
 from sglang_gdn_cache.cpu.install import POOL_SIZE_VARIABLE
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.cpu.tokenizer import FIRST_SPECIAL
+from sglang_gdn_cache.harness.command import workspace
 from sglang_gdn_cache.harness.server import Server
 from sglang_gdn_cache.replay import dumps
 from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT, Contestant
@@ -106,6 +107,7 @@ def serve(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=DEFAULT)
     parser.add_argument("--requests", type=int, default=600)
     parser.add_argument("--every", type=int, default=15, help="keep one conversation in this many")
@@ -114,8 +116,8 @@ def main() -> int:
     args = parser.parse_args()
     trace = read_trace(args.trace)
     rows, worst = [], 0.0
-    with tempfile.TemporaryDirectory() as folder:
-        model = build_model(Path(folder))
+    with workspace() as folder:
+        model = build_model(folder)
         setup = Setup(load_geometry(str(model)), chunk_tokens=CHUNK)
         for name in args.contestants:
             served, live = serve(model, CONTESTANTS[name], trace, args)
@@ -123,9 +125,10 @@ def main() -> int:
             replayed = replay(sent, setup, int(args.memory_mb * 1e6), CONTESTANTS[name]).total
             total = sum(request.prompt_len for request in sent)
             ceiling = sum(request.reusable for request in sent)
-            rows.append([name, len(sent), live / total, replayed / total, ceiling / total])
+            rates = {"live": live / total, "replay": replayed / total, "ceiling": ceiling / total}
+            rows.append({"contestant": name, "requests": len(sent), **rates})
             worst = max(worst, abs(live - replayed) / total)
-    print(tabulate(rows, ["", "requests", "live", "replay", "ceiling"], "github", floatfmt=".1%"))
+    print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", "github", ".1%"))
     return int(worst > TOLERANCE)
 
 
