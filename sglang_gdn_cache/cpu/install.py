@@ -13,7 +13,15 @@ from typing import Any
 import torch
 from sglang.srt.platforms.interface import reject_out_of_tree_path
 
-from sglang_gdn_cache.cpu import conv, delta_rule, draft_tree, host_copies, layers, state_copies
+from sglang_gdn_cache.cpu import (
+    conv,
+    delta_rule,
+    draft_tree,
+    host_copies,
+    layers,
+    pages,
+    state_copies,
+)
 from sglang_gdn_cache.cpu.platform import ATTENTION_BACKEND
 
 POOL_SIZE_VARIABLE = "SGLANG_GDN_CPU_POOL_MB"
@@ -76,6 +84,7 @@ def install_kernels() -> None:
     # SGLang compiles a few tiny functions, which takes a C++ compiler and many seconds.
     torch.compiler.set_stance("force_eager")
     _replace("mem_cache.allocation", get_last_loc_triton=get_last_loc_torch)
+    _replace("mem_cache.kv.alloc.chain", **pages.KERNELS)
     _replace(
         "layers.attention.linear.gdn_backend",
         causal_conv1d_fn=conv.extend,

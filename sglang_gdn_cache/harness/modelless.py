@@ -17,7 +17,6 @@ from unittest import mock
 import torch
 import transformers
 from sglang.srt import runtime_context
-from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.configs.model_config import ModelConfig, ModelImpl
 from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
@@ -27,16 +26,18 @@ from sglang.srt.mem_cache.kv.alloc import chain
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.decl import MHAGeometry, StateGeometry, kv_layer_decls
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.runtime_context import get_context, get_exec, get_parallel, get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 
+from sglang_gdn_cache.cpu import pages
 from sglang_gdn_cache.cpu.draft_tree import assign_locations
 from sglang_gdn_cache.engine import seams, settings
 from sglang_gdn_cache.engine.resolution import REQUIRED
 from sglang_gdn_cache.engine.startup import build_cache
 from sglang_gdn_cache.replay.allocators import CountedTokens
+from sglang_gdn_cache.replay.pools import empty_kv_pool, state_params
 
 VOCAB_SIZE = 1 << 16
 
@@ -166,24 +167,6 @@ class _Paused(Exception):
     pass
 
 
-class _Kernel:
-    """Takes the place of a Triton kernel, which is launched as `kernel[grid](...)`."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return self._function
-
-
-def _pages_for_extend(*arguments: Any) -> None:
-    paged.alloc_extend_naive(*arguments, "cpu")
-
-
-def _pages_for_decode(lengths: Any, last: Any, free: Any, out: Any, page: int) -> None:
-    paged.alloc_decode_naive(lengths, last, free, out, page, int(((lengths - 1) % page == 0).sum()))
-
-
 @contextmanager
 def scheduler_with(
     forward: Forward, ours: bool = True, counted_kv: bool = False, **flags: Any
@@ -205,11 +188,7 @@ def scheduler_with(
             mock.patch.object(scheduler_module, "create_scheduler_watchdog"),
             mock.patch.object(allocation, "get_last_loc_triton", allocation.get_last_loc_torch),
             mock.patch.object(allocation, "assign_req_to_token_pool_func", assign_locations),
-            mock.patch.multiple(
-                chain,
-                alloc_extend_kernel=_Kernel(_pages_for_extend),
-                alloc_decode_kernel=_Kernel(_pages_for_decode),
-            ),
+            mock.patch.multiple(chain, **pages.KERNELS),
             # Pinning needs an accelerator's driver, and SGLang does not always ask first.
             mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
             get_context().override_server_args(**arguments),
@@ -260,20 +239,9 @@ def _model_config() -> Any:
     return model_config
 
 
-def _state_params(floats: int) -> Any:
-    sizes = ("intermediate_size", "conv_dim", "ssm_state_size", "num_heads", "head_dim")
-    shape = Mamba2StateShape(
-        conv=[(8, 1)],
-        temporal=(1, 1, floats - 8),
-        **dict.fromkeys((*sizes, "state_size", "conv_kernel"), 1),
-    )
-    dtype = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
-    return Mamba2CacheParams(shape=shape, layers=[0], dtype=dtype)
-
-
 def _unified_pools(forward_stream: Any) -> tuple[Any, Any]:
     """One memory that holds the published tokens and slots, at 128 tokens to a slot."""
-    schedule, params = get_schedule(), _state_params(128 * 8)
+    schedule, params = get_schedule(), state_params(128 * 8)
     kv = MHAGeometry(head_num=1, head_dim=8, v_head_dim=8, kv_cache_dtype=torch.float16)
     storage = build_unified_pools(
         decls=kv_layer_decls(
@@ -317,22 +285,13 @@ def _separate_pools(counted_kv: bool) -> tuple[Any, Any]:
         row_width=_context_length() + schedule.page_size,
         device="cpu",
         enable_memory_saver=False,
-        cache_params=_state_params(16),
+        cache_params=state_params(16),
         mamba_layer_ids=[0],
         enable_mamba_extra_buffer=mamba.enable_mamba_extra_buffer,
         enable_overlap_schedule=schedule.launches_before_result,
     )
     page = schedule.page_size
-    kv = HybridLinearKVPool(
-        size=page,
-        dtype=torch.float16,
-        page_size=page,
-        head_num=1,
-        head_dim=8,
-        full_attention_layer_ids=[1],
-        device="cpu",
-        mamba_pool=table.mamba_pool,
-    )
+    kv = empty_kv_pool(table, page)
     tokens = schedule.max_total_tokens // page * page
     if counted_kv:
         allocator = CountedTokens(tokens, kv)

@@ -54,7 +54,7 @@ def _too_small(geometry: Geometry) -> ReplayError:
     )
 
 
-def _state_params(state_floats: int) -> Any:
+def state_params(state_floats: int) -> Any:
     shape = Mamba2StateShape(
         conv=[(8, 1)],
         temporal=(1, 1, state_floats - 8),
@@ -63,6 +63,20 @@ def _state_params(state_floats: int) -> Any:
     )
     dtype = Mamba2StateDType(conv=torch.float32, temporal=torch.float32)
     return Mamba2CacheParams(shape=shape, layers=[0], dtype=dtype)
+
+
+def empty_kv_pool(requests: Any, page: int) -> Any:
+    """One page of KV: enough for an allocator, since no forward reads it."""
+    return HybridLinearKVPool(
+        size=page,
+        dtype=torch.float16,
+        page_size=page,
+        head_num=1,
+        head_dim=8,
+        full_attention_layer_ids=[1],
+        device="cpu",
+        mamba_pool=requests.mamba_pool,
+    )
 
 
 def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any) -> Pools:
@@ -86,22 +100,13 @@ def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: A
         row_width=width,
         device="cpu",
         enable_memory_saver=False,
-        cache_params=_state_params(16),
+        cache_params=state_params(16),
         mamba_layer_ids=[0],
         enable_mamba_extra_buffer=strategy.extra_buffer,
         enable_mamba_extra_buffer_lazy=strategy.lazy,
         enable_overlap_schedule=strategy.overlap,
     )
-    kv = HybridLinearKVPool(
-        size=1,
-        dtype=torch.float16,
-        page_size=1,
-        head_num=1,
-        head_dim=8,
-        full_attention_layer_ids=[1],
-        device="cpu",
-        mamba_pool=requests.mamba_pool,
-    )
+    kv = empty_kv_pool(requests, page=1)
     if shared:
         allocator: CountedTokens = SharedBudget(geometry, memory, slots, kv, requests)
     else:
@@ -114,7 +119,7 @@ def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: A
 def _arena(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any) -> Pools:
     # Shrinking both entries by one factor keeps every allocation decision.
     state_tokens = max(2, round(geometry.state_bytes / geometry.token_bytes))
-    params = _state_params(state_tokens * _TOKEN_BYTES // 4)
+    params = state_params(state_tokens * _TOKEN_BYTES // 4)
     floor = strategy.slots_per_request()
     tokens = memory // geometry.token_bytes - (floor + 1) * state_tokens
     if tokens < state_tokens:
