@@ -31,12 +31,13 @@ class Contestant:
 
 _UNIFIED = {"enable_unified_memory": True}
 _FEWEST_SLOTS = {"mamba_radix_cache_strategy": "extra_buffer_lazy"}
+_STATE_COST = {"radix_eviction_policy": "state_cost"}
 _NO_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
 
 CONTESTANTS = {
     "gdn": Contestant(_UNIFIED, eviction="learned"),
     "stock": Contestant(),
-    "stock_tuned": Contestant(_FEWEST_SLOTS | _UNIFIED, _NO_DECODE_LOCK),
+    "stock_tuned": Contestant(_FEWEST_SLOTS | _UNIFIED | _STATE_COST, _NO_DECODE_LOCK),
     "gdn_greedy_dual": Contestant(_UNIFIED, eviction="greedy-dual"),
     "gdn_lru": Contestant(_UNIFIED, eviction="lru"),
     "gdn_split": Contestant(eviction="learned"),
@@ -52,7 +53,7 @@ def stock_settings() -> list[Contestant]:
         {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True},
     ]
     splits = [_UNIFIED, *({"mamba_full_memory_ratio": ratio} for ratio in (0.1, 0.25, 0.5))]
-    evictions = [{}, {"radix_eviction_policy": "state_cost"}]
+    evictions = [{}, _STATE_COST]
     return [CONTESTANTS["stock"]] + [
         Contestant(strategy | split | eviction, _NO_DECODE_LOCK)
         for strategy, split, eviction in itertools.product(strategies, splits, evictions)
