@@ -156,7 +156,7 @@ class GdnRadixCache(Callbacks, EvictingCache):
         ticket = ticket_of(req)
         self.prefilling.pop(req, None)
         if ticket.run is not None:
-            self.steps.release(ticket.run)
+            self.steps.release(req, ticket.run)
         ticket.run = req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None
         req.kv.mamba_needs_clear = False
 

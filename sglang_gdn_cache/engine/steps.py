@@ -14,6 +14,7 @@ from sglang_gdn_cache.core.ops import Action, Op, op_for
 from sglang_gdn_cache.core.placement import Place, Point
 from sglang_gdn_cache.core.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role, Slot, StateError
+from sglang_gdn_cache.engine.coasting import Coasting
 from sglang_gdn_cache.engine.evidence import Trace, trace_of
 from sglang_gdn_cache.engine.prefixes import Prefix
 from sglang_gdn_cache.engine.records import Run, Save
@@ -47,6 +48,7 @@ class Steps:
         self._pool = cache.pool
         self._unprocessed: deque[_Step] = deque()
         self._saving: set[Prefix] = set()
+        self._coasting = Coasting()
 
     def before_launch(self, batch: Any) -> None:
         speculative = not batch.spec_algorithm.is_none()
@@ -107,6 +109,7 @@ class Steps:
 
     def promote_last_state(self, req: Any, run: Run, depth: int) -> None:
         """Publish a finished request's live slot, which needs no replacement."""
+        self._coasting.settle(req)
         cache, live = self._cache, run.live
         if live is None or not live.warm:
             return  # Promoted by its last forward.
@@ -121,8 +124,9 @@ class Steps:
         run.live = None
         cache.checkpoints.publish(req, run, Save(live, Place.REPLY, live.writer), depth)
 
-    def release(self, run: Run) -> None:
+    def release(self, req: Any, run: Run) -> None:
         """Give back every slot of a request that leaves the batch."""
+        self._coasting.settle(req)
         for save in list(run.pending):
             self._cache.stats.skips[Skip.CANCELLED] += 1
             self._forget(run, save)
@@ -142,7 +146,8 @@ class Steps:
             elif speculative:
                 self._verify_row(step, req, run)
             else:
-                self._plan_decode(step, [req])
+                self._coasting.settle(req)
+                self._decode_row(step, req)
         if step.snapshots:
             self._cache.worker.snapshot_in_prefill(batch, step.snapshots)
 
@@ -163,20 +168,22 @@ class Steps:
             self._promote(step, req, run, promotion, in_prompt=True)
 
     def _plan_decode(self, step: _Step, reqs: list[Any]) -> None:
-        number, page = step.number, self._cache.page_size
-        for req in reqs:
-            run = req.gdn.run
-            live = run.live
-            if live.warm:
-                live.depth += 1
-                live.writer = number
-            else:
-                depth = req.kv.kv_committed_len
-                self._advance(step, req, run, depth - 1, depth)
-            if page > 1 and live.depth % page == 0 and run.may_save:
-                may_stop = not req.sampling_params.ignore_eos
-                if self._cache.placement.promotes_in_decode(live.depth, _last_depth(req), may_stop):
-                    self._promote(step, req, run, Point(live.depth, Place.REPLY), in_prompt=False)
+        page = self._cache.page_size
+        for req in self._coasting.decode(reqs, step.number):
+            run, promoted = req.gdn.run, len(step.promotions)
+            self._decode_row(step, req)
+            if len(step.promotions) == promoted:
+                to_boundary = page - run.live.depth % page if page > 1 else None
+                self._coasting.add(req, run.live, wake_after=to_boundary)
+
+    def _decode_row(self, step: _Step, req: Any) -> None:
+        run, depth = req.gdn.run, req.kv.kv_committed_len
+        self._advance(step, req, run, depth - 1, depth)
+        may_stop = not req.sampling_params.ignore_eos
+        if run.may_save and self._cache.placement.promotes_in_decode(
+            depth, _last_depth(req), may_stop
+        ):
+            self._promote(step, req, run, Point(depth, Place.REPLY), in_prompt=False)
 
     def _plan_verify(self, step: _Step, reqs: list[Any]) -> None:
         interval = mamba_track_grid(self._cache.page_size)
