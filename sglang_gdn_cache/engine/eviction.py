@@ -66,14 +66,10 @@ class EvictingCache(UnifiedRadixCache):
         if not self.follows_policy:
             return
         parent = self._checkpoint_at_or_above(self.tree_core.get_parent_node_id(node))
-        below = []
-        if self._child_count(node):
-            below = [
-                other.key
-                for other in self.policy.children_of(parent)
-                if other.depth > depth and self._is_below(other.key, node, parent)
-            ]
-        self.policy.add(node, _visit_of(req), depth, place, parent, below)
+        visit = _visit_of(req)
+        others = self.policy.maybe_below(visit, depth, parent) if self._child_count(node) else []
+        below = [other for other in others if self._is_below(other, node, parent)]
+        self.policy.add(node, visit, depth, place, parent, below)
         self._nodes_by_address[self._state_of(node).data_ptr()] = node
 
     def drop_checkpoint(self, node: int, successor: int | None = None) -> bool:

@@ -72,6 +72,35 @@ def test_gains_follow_the_nearest_checkpoint_above(name):
     assert policy.checkpoints[1].gain == 1000
 
 
+def test_a_fork_looks_only_at_the_checkpoints_that_open_like_it():
+    policy = POLICIES["lru"](STATE_TOKENS)
+    for key in range(1, 1000):
+        save(policy, key, 500)
+    assert policy.maybe_below(visit(7, 300), 256, None) == [7]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
+    policy, rng, paths = POLICIES["lru"](STATE_TOKENS), random.Random(seed), {}
+
+    def above(path):
+        keys = [key for key, other in paths.items() if path[: len(other)] == other != path]
+        return max(keys, key=lambda key: len(paths[key]), default=None)
+
+    for key in range(300):
+        path = array("q", [t for _ in range(rng.randint(1, 8)) for t in [rng.randint(0, 1)] * 24])
+        if path in paths.values():
+            continue
+        parent, request = above(path), Visit(path, len(path))
+        paths[key] = path
+        below = [other for other in paths if above(paths[other]) == key]
+        assert set(below) <= set(policy.maybe_below(request, len(path), parent))
+        policy.add(key, request, len(path), Place.PROMPT, parent, below)
+        if len(paths) > 25:
+            policy.remove(gone := rng.choice(list(paths)))
+            del paths[gone]
+
+
 @every_policy
 def test_a_checkpoint_that_may_not_leave_is_offered_again_later(name):
     policy = POLICIES[name](STATE_TOKENS)

@@ -2,10 +2,10 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from sglang_gdn_cache.core.eviction.reuse import Mark, Visit
+from sglang_gdn_cache.core.eviction.reuse import WINDOW, Mark, Visit
 from sglang_gdn_cache.core.placement import Place
 
 
@@ -16,6 +16,8 @@ class Checkpoint:
     parent: "Checkpoint | None" = None
     """The nearest checkpoint above: where a request restores if this one is gone."""
     children: "dict[int, Checkpoint]" = field(default_factory=dict)
+    opening: int | None = None
+    """Names its path's first tokens past the parent; None if they are no longer known."""
     stamp: float = 0.0
     marks: list[Mark] = field(default_factory=list)
     ticket: int = 0
@@ -45,6 +47,7 @@ class Policy:
         self._tickets = itertools.count(1)
         self._leaves: list[_Entry] = []
         self._inner: list[_Entry] = []
+        self._by_opening: dict[tuple[Checkpoint, int | None], dict[int, Checkpoint]] = {}
 
     def admit(self, visit: Visit, hit: int) -> None:
         """A request starts, from node `hit`, which need not be a checkpoint."""
@@ -68,11 +71,9 @@ class Policy:
         """A new checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
         above = self._above(checkpoint)
-        for child in [above.children.pop(child_key) for child_key in below]:
-            child.parent = checkpoint
-            checkpoint.children[child.key] = child
-            self._rank(child)
-        above.children[key] = checkpoint
+        for child in [above.children[child_key] for child_key in below]:
+            self._move(child, checkpoint, None)
+        self._link(checkpoint, _opening(visit, above.depth, depth))
         self._added(checkpoint, visit, place)
         self._rank(checkpoint)
         self._rank(above)
@@ -81,19 +82,28 @@ class Policy:
         checkpoint = self.checkpoints.pop(key)
         checkpoint.ticket = 0
         above = self._above(checkpoint)
-        del above.children[key]
-        for child in checkpoint.children.values():
-            child.parent = checkpoint.parent
-            above.children[child.key] = child
-            self._rank(child)
+        self._unlink(checkpoint)
+        opening = checkpoint.opening if checkpoint.gain >= WINDOW else None
+        for child in list(checkpoint.children.values()):
+            self._move(child, checkpoint.parent, opening)
         self._removed(checkpoint)
         self._rank(above)
 
     def withdraw(self, key: int) -> None:
         """The checkpoint was only a stand-in for a later one: learn nothing from it."""
 
-    def children_of(self, key: int | None) -> Iterator[Checkpoint]:
-        return iter((self._root if key is None else self.checkpoints[key]).children.values())
+    def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
+        """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
+
+        A parent can have thousands. Few of them open alike, since a fork gets a checkpoint.
+        """
+        above = self._root if parent is None else self.checkpoints[parent]
+        opening = _opening(visit, above.depth, depth)
+        if opening is None or depth - above.depth < WINDOW:
+            groups = [above.children]
+        else:
+            groups = [self._by_opening.get((above, each), {}) for each in (None, opening)]
+        return [key for group in groups for key, child in group.items() if child.depth > depth]
 
     def cheapest(
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
@@ -133,6 +143,25 @@ class Policy:
     def _above(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.parent or self._root
 
+    def _link(self, checkpoint: Checkpoint, opening: int | None) -> None:
+        above = self._above(checkpoint)
+        checkpoint.opening = opening
+        above.children[checkpoint.key] = checkpoint
+        self._by_opening.setdefault((above, opening), {})[checkpoint.key] = checkpoint
+
+    def _unlink(self, checkpoint: Checkpoint) -> None:
+        above = self._above(checkpoint)
+        group = self._by_opening[above, checkpoint.opening]
+        del above.children[checkpoint.key], group[checkpoint.key]
+        if not group:
+            del self._by_opening[above, checkpoint.opening]
+
+    def _move(self, child: Checkpoint, parent: Checkpoint | None, opening: int | None) -> None:
+        self._unlink(child)
+        child.parent = parent
+        self._link(child, opening)
+        self._rank(child)
+
     def _rank(self, checkpoint: Checkpoint) -> None:
         if checkpoint is self._root or len(checkpoint.children) > 1:
             checkpoint.ticket = 0
@@ -143,6 +172,11 @@ class Policy:
         heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
         if len(heap) > 4 * len(self.checkpoints) + 64:
             heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
+
+
+def _opening(visit: Visit, start: int, depth: int) -> int | None:
+    end = min(start + WINDOW, depth)
+    return visit.fingerprint(end) if end <= len(visit.tokens) else None
 
 
 def _first(heap: list[_Entry], may_leave: Callable[[Checkpoint], bool]) -> _Entry | None:

@@ -14,7 +14,8 @@ from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement import Place
 
 MAX_MARKS = 1 << 16
-_WINDOW = 64
+WINDOW = 64
+"""How many tokens a fingerprint reads."""
 _CELL = 256
 
 
@@ -34,9 +35,7 @@ class Visit:
 
     def fingerprint(self, depth: int) -> int:
         """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        return depth << 32 | zlib.crc32(
-            self.tokens[max(0, depth - _WINDOW) : depth], self.namespace
-        )
+        return depth << 32 | zlib.crc32(self.tokens[max(0, depth - WINDOW) : depth], self.namespace)
 
 
 @dataclass(eq=False, slots=True)
