@@ -36,7 +36,8 @@ class Size(NamedTuple):
 SIZES = {"tenth": Size(26, 1_000, 10_000), "large": Size(256, 10_000, 100_000)}
 REPLY_TOKENS = 64
 SHORT_PROMPT = 500
-FILLER_PROMPT = 256
+# Longer than what a fork shares, so that any filler might lie below it.
+FILLER_PROMPT = 320
 STOCK_SLOTS_PER_REQUEST = 3
 PHASES = (
     "decode",
