@@ -188,7 +188,7 @@ def scheduler_with(
             mock.patch.object(scheduler_module, "create_scheduler_watchdog"),
             mock.patch.object(allocation, "get_last_loc_triton", allocation.get_last_loc_torch),
             mock.patch.object(allocation, "assign_req_to_token_pool_func", assign_locations),
-            mock.patch.multiple(chain, **pages.KERNELS),
+            mock.patch.dict(vars(chain), pages.KERNELS),
             # Pinning needs an accelerator's driver, and SGLang does not always ask first.
             mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
             get_context().override_server_args(**arguments),
