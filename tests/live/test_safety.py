@@ -114,11 +114,13 @@ def last(stream):
 def test_an_abort_after_any_step_leaves_only_right_checkpoints(client, server, reference, step):
     prompt = client.tokens(2 * CHUNK + 200)
     tokens = continuation(client, prompt, 20)
+    # Not reused: SGLang aborts a stream's id once more, two seconds after its end.
+    rid = f"aborted at {step}"
     with slowed(server, 0.15), ThreadPoolExecutor(1) as pool:
         before = steps_begun(server)
-        reply = pool.submit(last, client.stream(prompt, ENDLESS, rid="aborted"))
+        reply = pool.submit(last, client.stream(prompt, ENDLESS, rid=rid))
         wait_until(lambda: steps_begun(server) >= before + step)
-        server.post("/abort_request", {"rid": "aborted"})
+        server.post("/abort_request", {"rid": rid})
         assert finish(reply.result()) == "abort"
     audit(client, reference, tokens)
 
@@ -154,9 +156,11 @@ def test_retracted_requests_resume_rightly(client, server, reference, flush):
     prompts = [client.tokens(length) for length in (64, 300)]
     streams = start(client, prompts, 120)
     server.post("/pause_generation", {"mode": "retract"})
-    if flush:
-        server.flush()
-    server.post("/continue_generation", {})
+    try:
+        if flush:
+            server.post("/flush_cache")  # With a timeout it would wait for the queue to empty.
+    finally:
+        server.post("/continue_generation", {})
     replies = [last(stream) for stream in streams]
     assert [reply["meta_info"]["num_retractions"] for reply in replies] == [1, 1]
     audit(client, reference, *(p + r["output_ids"] for p, r in zip(prompts, replies, strict=True)))
