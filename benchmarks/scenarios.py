@@ -17,8 +17,8 @@ from sglang_gdn_cache.harness.scenarios import CHUNK, SCENARIOS, SIZE, Outcome, 
 Results = dict[str, dict[str, Outcome]]
 
 
-def measure(setting: Setting, chunk: int) -> Results:
-    flags = ["--page-size", setting.page, "--chunked-prefill-size", chunk]
+def measure(setting: Setting) -> Results:
+    flags = ["--page-size", setting.page, "--chunked-prefill-size", setting.chunk]
     flags += ["--max-mamba-cache-size", 64]
     results = {}
     with workspace() as folder:
@@ -58,7 +58,7 @@ def main() -> int:
     parser.add_argument("--chunked-prefill-size", type=positive, default=CHUNK)
     args = parser.parse_args()
 
-    results = measure(Setting(args.size, args.page_size), args.chunked_prefill_size)
+    results = measure(Setting(args.size, args.page_size, args.chunked_prefill_size))
     if args.json:
         print(json.dumps(results, indent=2, default=lambda o: asdict(o) | {"met": o.met}))
     else:

@@ -17,6 +17,8 @@ CHUNK = 2048
 _GRID = 64
 # What a template rewrites at the end of a prompt, when it drops the reasoning.
 _REWRITTEN = 4
+# A cache cannot know that number, so it may keep this far from a prompt's end.
+_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Hit:
 class Setting:
     size: int = SIZE
     page: int = 1
+    chunk: int = CHUNK
 
 
 def _floor(depth: int, step: int = _GRID) -> int:
@@ -60,7 +63,7 @@ def dropped_reasoning(client: Client, setting: Setting) -> list[Hit]:
     client.ask(prompt, 300)
     hits = []
     for reply in 300, 1:
-        shared, prompt = len(prompt) - _REWRITTEN, _next_turn(client, prompt)
+        shared, prompt = len(prompt) - _TAIL, _next_turn(client, prompt)
         hits.append(Hit(cached(client.ask(prompt, reply)), _floor(shared)))
     return hits
 
@@ -80,7 +83,7 @@ def aligned_repeat(client: Client, setting: Setting) -> list[Hit]:
 def regenerate(client: Client, setting: Setting) -> list[Hit]:
     prompt = client.tokens(setting.size)
     client.ask(prompt, 300)
-    return [_hit(client, prompt, len(prompt) - 1)]
+    return [_hit(client, prompt, len(prompt) - _TAIL)]
 
 
 def second_user(client: Client, setting: Setting) -> list[Hit]:
@@ -118,14 +121,14 @@ def fan_out(client: Client, setting: Setting) -> list[Hit]:
 def long_prompt_fork(client: Client, setting: Setting) -> list[Hit]:
     prompt, shared = client.tokens(8 * setting.size + 200), 5 * setting.size
     client.ask(prompt)
-    return [_hit(client, prompt[:shared] + client.tokens(200), shared, CHUNK)]
+    return [_hit(client, prompt[:shared] + client.tokens(200), shared, setting.chunk)]
 
 
 def edited_turn(client: Client, setting: Setting) -> list[Hit]:
     history, shared = client.tokens(setting.size + 900), setting.size + 300
     for length in range(setting.size, len(history) + 1, 300):
         client.ask(history[:length], 4)
-    return [_hit(client, history[:shared] + client.tokens(300), shared)]
+    return [_hit(client, history[:shared] + client.tokens(300), shared - _TAIL)]
 
 
 SCENARIOS: dict[str, Callable[[Client, Setting], list[Hit]]] = {

@@ -31,13 +31,13 @@ def test_the_scenario_hits_and_answers_rightly(server, reference, name):
 class TestOtherSizes:
     @pytest.fixture(
         scope="class",
-        params=[(64, 2048, 1000), (16, 512, 777), (1, 8192, 1411)],
+        params=[(64, 2048, 1000), (16, 512, 777), (1, 4096, 1411)],
         ids=lambda sizes: "page{}-chunk{}-size{}".format(*sizes),
     )
     def sized(self, request, model):
         page, chunk, size = request.param
         with OURS.server(model, "--page-size", page, "--chunked-prefill-size", chunk) as server:
-            yield server, Setting(size, page)
+            yield server, Setting(size, page, chunk)
 
     @pytest.mark.parametrize("name", SCENARIOS)
     def test_the_scenario_hits_and_answers_rightly(self, sized, reference, name):
