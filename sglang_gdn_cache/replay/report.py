@@ -11,7 +11,15 @@ Summaries = Sequence[dict[str, Any]]
 
 # How far stock must lead before it is the recommendation.
 _TIE = 0.005
-_COLOURS = {"gdn": "#0072B2", "stock": "#D55E00", "stock_tuned": "#E69F00", CEILING: "#777777"}
+_COLOURS = {
+    "gdn": "#0072B2",
+    "stock": "#D55E00",
+    "stock_tuned": "#E69F00",
+    "gdn_greedy_dual": "#009E73",
+    "gdn_lru": "#CC79A7",
+    "gdn_split": "#56B4E9",
+    CEILING: "#777777",
+}
 
 
 def size_label(memory: int) -> str:
@@ -90,6 +98,6 @@ def plot(path: Any, panels: dict[str, Summaries]) -> None:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(
-        *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+        *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
     figure.savefig(path, dpi=130)
