@@ -67,13 +67,15 @@ def test_a_cold_request_finds_nothing_left_in_its_slot(server, reference):
 
 class TestPlantedFaults:
     @pytest.fixture(scope="class")
-    def switch(self, tmp_path_factory):
+    @classmethod
+    def switch(cls, tmp_path_factory):
         path = tmp_path_factory.mktemp("faults") / "fault"
         path.write_text("")
         return path
 
     @pytest.fixture(scope="class")
-    def faulty(self, model, switch):
+    @classmethod
+    def faulty(cls, model, switch):
         env = plugin_env(switch.parent, f"{faults.__name__}:register")
         env["PYTHONPATH"] += os.pathsep + str(ROOT)
         env[faults.SWITCH] = str(switch)

@@ -65,7 +65,8 @@ def seen_by(process, server, fork):
 
 class TestWithTheFlag:
     @pytest.fixture(scope="class")
-    def patched(self, model, env):
+    @classmethod
+    def patched(cls, model, env):
         flags = ("--enable-gdn-cache", "--gdn-cache-eviction", "greedy-dual")
         with Server(model, *flags, "--max-mamba-cache-size", SLOTS, env=env) as server:
             yield server

@@ -34,7 +34,8 @@ class TestOtherSizes:
         params=[(64, 2048, 1000), (16, 512, 777), (1, 4096, 1411)],
         ids=lambda sizes: "page{}-chunk{}-size{}".format(*sizes),
     )
-    def sized(self, request, model):
+    @classmethod
+    def sized(cls, request, model):
         page, chunk, size = request.param
         with OURS.server(model, "--page-size", page, "--chunked-prefill-size", chunk) as server:
             yield server, Setting(size, page, chunk)
