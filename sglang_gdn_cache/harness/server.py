@@ -18,6 +18,15 @@ import requests
 
 _REQUEST_TIMEOUT = 600
 
+_CPU_ENV = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    # Left to adapt these, glibc maps a prefill's temporaries afresh, more often in one process
+    # than in the next, and the page faults blur every comparison of times.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
 
 class ServerError(RuntimeError):
     """The server exited, did not start, or refused a request."""
@@ -60,7 +69,7 @@ class Server:
         self._env = dict(os.environ)
         if not has_gpu():
             self._command += ["--device", "cpu", "--dtype", "float32", "--sleep-on-idle"]
-            self._env |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+            self._env |= _CPU_ENV
         self._command += map(str, flags)
         self._env |= env or {}
 
