@@ -68,5 +68,6 @@ def test_random_traffic_finds_the_fault_unaided(fault, monkeypatch):
         for seed in range(4):
             Device(rig.model.truth).run(rig.calls, seed)
 
-    with pytest.raises(WrongState):
+    # In random traffic a late swap breaks the ledger's roles before any forward reads it.
+    with pytest.raises(StateError if fault is FAULTS["swap_after_the_next_launch"] else WrongState):
         search()
