@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 from tabulate import tabulate
 
-from sglang_gdn_cache.harness.capacity import Capacity, measure_capacity
 from sglang_gdn_cache.harness.command import positive, workspace
 from sglang_gdn_cache.harness.contestants import DEFAULT, FEWEST_SLOTS, NO_BUFFER, OURS, UNIFIED
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
+from testbed.capacity import Capacity, measure_capacity
 
 
 def measure(slots: int, requests: int) -> dict[str, Capacity]:

@@ -12,7 +12,7 @@ from sglang_gdn_cache.harness.command import positive, workspace
 from sglang_gdn_cache.harness.contestants import DEFAULT, EAGER, OURS
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.reference import Reference
-from sglang_gdn_cache.harness.scenarios import CHUNK, SCENARIOS, SIZE, Outcome, Setting, play
+from testbed.scenarios import CHUNK, SCENARIOS, SIZE, Outcome, Setting, play
 
 Results = dict[str, dict[str, Outcome]]
 

@@ -24,7 +24,7 @@ from tabulate import tabulate
 from tqdm import trange
 
 from sglang_gdn_cache.harness.command import positive
-from sglang_gdn_cache.harness.modelless import VOCAB_SIZE, generate_request, scheduler_with
+from testbed.modelless import VOCAB_SIZE, generate_request, scheduler_with
 
 
 class Size(NamedTuple):

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from sglang_gdn_cache.harness.command import positive, workspace
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.reference import Reference
-from sglang_gdn_cache.harness.soak import CONFIGS, Config, Report, soak
+from testbed.soak import CONFIGS, Config, Report, soak
 
 
 def measure(configs: list[Config], replies: int, seed: int) -> dict[str, Report]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from sglang_gdn_cache.engine import seams, settings
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings
 
 
 def register() -> None:
@@ -15,7 +16,7 @@ def register() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
-    from sglang_gdn_cache.engine import resolution
+    from sglang_gdn_cache.engine.launch import resolution
 
     register_resolution_hook("validate_prefill_decode_interval")(resolution.before_the_model)
     register_resolution_hook("handle_model_specific_adjustments")(resolution.with_the_model)
@@ -28,12 +29,12 @@ def register() -> None:
 def _register_extension() -> None:
     from sglang.srt.mem_cache.extension import register_radix_cache_extension
 
-    from sglang_gdn_cache.engine.extension import GdnExtension
+    from sglang_gdn_cache.engine.seams.extension import GdnExtension
 
     register_radix_cache_extension(settings.BACKEND, GdnExtension())
 
 
 def _build_cache(ctx: Any) -> Any:
-    from sglang_gdn_cache.engine.startup import build_cache
+    from sglang_gdn_cache.engine.scheduler.startup import build_cache
 
     return build_cache(ctx)

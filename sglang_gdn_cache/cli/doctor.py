@@ -19,7 +19,8 @@ from importlib import metadata
 from tabulate import tabulate
 
 from sglang_gdn_cache import engine
-from sglang_gdn_cache.engine import seams, settings, version
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings, version
 from sglang_gdn_cache.engine.seams import check as table
 
 _PACKAGE = "sglang-gdn-cache"
@@ -163,7 +164,7 @@ def _plugin() -> Iterator[Finding]:
 def _modes(launch: Sequence[str]) -> Iterator[Finding]:
     from sglang.srt.server_args import prepare_server_args
 
-    from sglang_gdn_cache.engine.modes import Support, in_use
+    from sglang_gdn_cache.engine.launch.modes import Support, in_use
 
     complaints = io.StringIO()
     try:

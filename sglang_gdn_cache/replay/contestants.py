@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_gdn_cache.engine.settings import ENABLE_FLAG, Settings, flag_of
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sglang_gdn_cache.engine.admission import GdnPrefillAdder
+from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.replay.server import StockServer
 
 

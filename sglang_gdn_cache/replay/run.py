@@ -11,9 +11,10 @@ from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_
 from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_server_args
 
 from sglang_gdn_cache.core.placement import Placement
-from sglang_gdn_cache.engine import seams, settings
-from sglang_gdn_cache.engine.cache import GdnRadixCache
-from sglang_gdn_cache.engine.resolution import REQUIRED
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.launch.resolution import REQUIRED
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.replay.contestants import Contestant
 from sglang_gdn_cache.replay.gdn_server import GdnServer
 from sglang_gdn_cache.replay.pools import Pools, build_pools

@@ -74,7 +74,7 @@ def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, l
 
 
 def test_a_public_name_that_moved_is_a_problem(doctor, monkeypatch):
-    monkeypatch.delitem(sys.modules, "sglang_gdn_cache.engine.startup", raising=False)
+    monkeypatch.delitem(sys.modules, "sglang_gdn_cache.engine.scheduler.startup", raising=False)
     monkeypatch.delattr(registry, "create_unified_radix_cache")
     (problem,) = doctor()["problem"].values()
     assert "cannot import name 'create_unified_radix_cache'" in problem

@@ -155,11 +155,11 @@ def test_a_parent_is_worth_more_once_it_stands_in_for_its_evicted_child():
     assert parent_score(True) > 1.5 * parent_score(False)
 
 
-def test_the_log_forgets_its_oldest_marks(monkeypatch):
-    monkeypatch.setattr(reuse, "MAX_MARKS", 10)
-    log = reuse.ReuseLog(lambda mark: None)
+def test_the_log_forgets_its_oldest_claims(monkeypatch):
+    monkeypatch.setattr(reuse, "MAX_CLAIMS", 10)
+    log = reuse.ReuseLog(lambda claim: None)
     for token in range(11):
-        log.mark(visit(token, 300), 300, Place.REPLY)
+        log.claim(visit(token, 300), 300, Place.REPLY)
     forgotten, remembered = visit(0, 400), visit(1, 400)
     log.admit(forgotten)
     log.admit(remembered)
@@ -167,8 +167,8 @@ def test_the_log_forgets_its_oldest_marks(monkeypatch):
 
 
 def test_the_log_keeps_namespaces_apart():
-    log = reuse.ReuseLog(lambda mark: None)
-    log.mark(visit(7, 300), 300, Place.REPLY)
+    log = reuse.ReuseLog(lambda claim: None)
+    log.claim(visit(7, 300), 300, Place.REPLY)
     other = visit(7, 400)
     other.namespace = 1
     log.admit(other)

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Skip
 from sglang_gdn_cache.core.slots import Role, StateError
-from sglang_gdn_cache.engine.records import Save
+from sglang_gdn_cache.engine.scheduler.records import Save
 from tests.races.calls import Copy, Forward
 from tests.races.rig import SPECULATION, open_rig, slots, text
 

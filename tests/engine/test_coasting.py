@@ -1,8 +1,8 @@
 import pytest
 
 from sglang_gdn_cache.core.slots import Role, Slot
-from sglang_gdn_cache.engine.coasting import Coasting
-from sglang_gdn_cache.engine.steps import Steps
+from sglang_gdn_cache.engine.scheduler.coasting import Coasting
+from sglang_gdn_cache.engine.scheduler.steps import Steps
 from tests.races.rig import open_rig, text
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from sglang_gdn_cache.core.reasons import Loss, Reason
-from sglang_gdn_cache.engine.evidence import Evidence, trace_of
+from sglang_gdn_cache.engine.scheduler.evidence import Evidence, trace_of
 from tests.races.rig import open_rig, slots, text
 
 

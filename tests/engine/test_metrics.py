@@ -11,8 +11,8 @@ from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role
 from sglang_gdn_cache.core.stats import Stats
-from sglang_gdn_cache.engine import metrics as module
-from sglang_gdn_cache.engine.metrics import PREFIX, Metrics
+from sglang_gdn_cache.engine.scheduler import metrics as module
+from sglang_gdn_cache.engine.scheduler.metrics import PREFIX, Metrics
 
 ROOT = Path(__file__).parents[2]
 LABELS = {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}

@@ -16,8 +16,9 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_gdn_cache import engine
-from sglang_gdn_cache.engine import seams, startup
-from sglang_gdn_cache.engine.fences import Fences
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.scheduler import startup
+from sglang_gdn_cache.engine.scheduler.fences import Fences
 from sglang_gdn_cache.engine.seams import SEAMS, check
 from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, Use
 from tests.engine.intrusions import intrusions

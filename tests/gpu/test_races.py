@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sglang_gdn_cache.engine.fences import Fences
+from sglang_gdn_cache.engine.scheduler.fences import Fences
 from sglang_gdn_cache.kernels import Restorer
 from tests.kernels.pools import ids
 

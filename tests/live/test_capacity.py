@@ -1,8 +1,8 @@
 import pytest
 
-from sglang_gdn_cache.harness.capacity import measure_capacity
-from sglang_gdn_cache.harness.metrics import require_no_leak
 from sglang_gdn_cache.harness.reference import TOLERANCE
+from testbed.capacity import measure_capacity
+from testbed.metrics import require_no_leak
 
 pytestmark = pytest.mark.live
 

@@ -2,8 +2,8 @@ import pytest
 import requests
 
 from sglang_gdn_cache.core.reasons import Reason
-from sglang_gdn_cache.harness import metrics
 from sglang_gdn_cache.harness.client import Client, cached
+from testbed import metrics
 
 pytestmark = pytest.mark.live
 

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from sglang_gdn_cache.cpu.model import build_model
-from sglang_gdn_cache.harness import metrics
 from sglang_gdn_cache.harness.client import Client
 from sglang_gdn_cache.harness.server import Server, has_gpu
+from testbed import metrics
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from sglang_gdn_cache.harness.client import Client, cached, error, finish
-from sglang_gdn_cache.harness.probes import plugin_env
 from sglang_gdn_cache.harness.reference import TOLERANCE
 from sglang_gdn_cache.harness.server import Server
+from testbed.probes import plugin_env
 from tests.live import faults
 
 pytestmark = pytest.mark.live

@@ -15,9 +15,9 @@ import sglang
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.harness.client import Client, cached
-from sglang_gdn_cache.harness.probes import plugin_env
 from sglang_gdn_cache.harness.reference import TOLERANCE
 from sglang_gdn_cache.harness.server import Server, ServerError
+from testbed.probes import plugin_env
 from tests.engine import intrusions
 from tests.live.test_parity import ENDINGS, cold_and_warm_errors
 

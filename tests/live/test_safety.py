@@ -11,9 +11,9 @@ import requests
 import torch
 
 from sglang_gdn_cache.harness.client import Client, cached, finish
-from sglang_gdn_cache.harness.metrics import require_no_leak
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from sglang_gdn_cache.harness.server import Server
+from testbed.metrics import require_no_leak
 
 pytestmark = pytest.mark.live
 

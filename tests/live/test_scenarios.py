@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_gdn_cache.harness.contestants import OURS
-from sglang_gdn_cache.harness.scenarios import SCENARIOS, Setting, play
+from testbed.scenarios import SCENARIOS, Setting, play
 
 pytestmark = pytest.mark.live
 

@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from sglang_gdn_cache.harness.client import Client, cached
-from sglang_gdn_cache.harness.probes import mixed_steps
 from sglang_gdn_cache.harness.reference import TOLERANCE
-from sglang_gdn_cache.harness.soak import Config, soak
+from testbed.probes import mixed_steps
+from testbed.soak import Config, soak
 
 pytestmark = pytest.mark.live
 

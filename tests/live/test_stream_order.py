@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_gdn_cache.harness.probes import plugin_env
 from sglang_gdn_cache.harness.server import Server, has_gpu
+from testbed.probes import plugin_env
 from tests.races import probe
 from tests.races.calls import Copy, Forward, LookUp, Record, Wait
 from tests.races.device import Device, WrongState, states_of

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sglang_gdn_cache.core.ops import Action, Op
-from sglang_gdn_cache.engine import steps
-from sglang_gdn_cache.engine.cache import GdnRadixCache
-from sglang_gdn_cache.engine.checkpoints import Checkpoints
-from sglang_gdn_cache.engine.fences import Fences
-from sglang_gdn_cache.engine.pool import SlotPool
+from sglang_gdn_cache.engine.scheduler import steps
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.checkpoints import Checkpoints
+from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.pool import SlotPool
 from tests.races.rig import slots, text
 
 

@@ -11,8 +11,8 @@ from sglang.srt.managers import io_struct
 from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.req_types import FINISH_ABORT
 
-from sglang_gdn_cache.engine.settings import variable_of
-from sglang_gdn_cache.harness.modelless import generate_request, scheduler_with
+from sglang_gdn_cache.engine.launch.settings import variable_of
+from testbed.modelless import generate_request, scheduler_with
 from tests.races import invariants
 from tests.races.device import Device
 from tests.races.model import DRAFT_TOKENS, WORDS, HashModel

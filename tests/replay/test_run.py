@@ -1,7 +1,7 @@
 import pytest
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from sglang_gdn_cache.engine import settings
+from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.replay import ReplayError, run
 from sglang_gdn_cache.replay.contestants import CONTESTANTS
 from sglang_gdn_cache.replay.files import read_trace

@@ -1,14 +1,14 @@
 """Eviction by expected prefill saved, per byte and per tick held."""
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy
-from sglang_gdn_cache.core.eviction.reuse import Mark, ReuseLog, Visit
+from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
 from sglang_gdn_cache.core.placement import Place
 
-_MAX_MARKS = 4
+_MAX_CLAIMS = 4
 
 
 class Learned(Policy):
-    """A checkpoint is worth the reuse of the marks that it serves.
+    """A checkpoint is worth the reuse of the claims that it serves.
 
     Those are its own, and the ones below it that were skipped or evicted: their requests
     will restore here.
@@ -16,54 +16,54 @@ class Learned(Policy):
 
     def __init__(self, state_tokens: float) -> None:
         super().__init__(state_tokens)
-        self._log = ReuseLog(self._mark_changed)
+        self._log = ReuseLog(self._claim_changed)
 
     def admit(self, visit: Visit, hit: int) -> None:
         self._log.admit(visit)
 
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
         candidate = self._candidate(-1, depth, parent)
-        mark = self._log.mark(visit, depth, place)
-        candidate.marks.append(mark)
-        if candidate.parent and mark.holder is None:
-            self._hold(candidate.parent, [mark])
+        claim = self._log.claim(visit, depth, place)
+        candidate.claims.append(claim)
+        if candidate.parent and claim.holder is None:
+            self._hold(candidate.parent, [claim])
             self._rank(candidate.parent)
         return self._score(candidate, place is Place.REPLY)
 
     def withdraw(self, key: int) -> None:
-        if marks := self.checkpoints[key].marks:
-            own = marks.pop(0)
+        if claims := self.checkpoints[key].claims:
+            own = claims.pop(0)
             own.holder = None
             self._log.forget(own)
 
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
-        return sum(map(self._log.rate, checkpoint.marks)) * self._density(checkpoint, is_leaf)
+        return sum(map(self._log.rate, checkpoint.claims)) * self._density(checkpoint, is_leaf)
 
     def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
-        mark = self._log.mark(visit, checkpoint.depth, place)
-        if mark.holder is not None:
-            holder = self.checkpoints[mark.holder]
-            holder.marks.remove(mark)
+        claim = self._log.claim(visit, checkpoint.depth, place)
+        if claim.holder is not None:
+            holder = self.checkpoints[claim.holder]
+            holder.claims.remove(claim)
             self._rank(holder)
-        self._hold(checkpoint, [mark])
+        self._hold(checkpoint, [claim])
 
     def _removed(self, checkpoint: Checkpoint) -> None:
-        for mark in checkpoint.marks:
-            mark.holder = None
+        for claim in checkpoint.claims:
+            claim.holder = None
         if checkpoint.parent:
-            self._hold(checkpoint.parent, checkpoint.marks)
+            self._hold(checkpoint.parent, checkpoint.claims)
 
-    def _hold(self, checkpoint: Checkpoint, marks: list[Mark]) -> None:
-        for mark in marks:
-            mark.holder = checkpoint.key
-        checkpoint.marks += marks
-        if len(checkpoint.marks) > _MAX_MARKS:
-            own, *others = checkpoint.marks
+    def _hold(self, checkpoint: Checkpoint, claims: list[Claim]) -> None:
+        for claim in claims:
+            claim.holder = checkpoint.key
+        checkpoint.claims += claims
+        if len(checkpoint.claims) > _MAX_CLAIMS:
+            own, *others = checkpoint.claims
             others.sort(key=self._log.rate, reverse=True)
-            for mark in others[_MAX_MARKS - 1 :]:
-                mark.holder = None
-            checkpoint.marks = [own, *others[: _MAX_MARKS - 1]]
+            for claim in others[_MAX_CLAIMS - 1 :]:
+                claim.holder = None
+            checkpoint.claims = [own, *others[: _MAX_CLAIMS - 1]]
 
-    def _mark_changed(self, mark: Mark) -> None:
-        if mark.holder is not None:
-            self._rank(self.checkpoints[mark.holder])
+    def _claim_changed(self, claim: Claim) -> None:
+        if claim.holder is not None:
+            self._rank(self.checkpoints[claim.holder])

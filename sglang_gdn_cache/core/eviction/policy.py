@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from sglang_gdn_cache.core.eviction.reuse import WINDOW, Mark, Visit
+from sglang_gdn_cache.core.eviction.reuse import WINDOW, Claim, Visit
 from sglang_gdn_cache.core.placement import Place
 
 
@@ -19,7 +19,7 @@ class Checkpoint:
     opening: int | None = None
     """Names its path's first tokens past the parent; None if they are no longer known."""
     stamp: float = 0.0
-    marks: list[Mark] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
     ticket: int = 0
     """Names the one heap entry that is current; 0 for none."""
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement import Place
 
-MAX_MARKS = 1 << 16
+MAX_CLAIMS = 1 << 16
 WINDOW = 64
 """How many tokens a fingerprint reads."""
 _CELL = 256
@@ -39,7 +39,7 @@ class Visit:
 
 
 @dataclass(eq=False, slots=True)
-class Mark:
+class Claim:
     """A prefix at which a save was wanted."""
 
     name: int
@@ -55,97 +55,97 @@ class Mark:
     age: int = 0
     """An index into AGES."""
     holder: int | None = None
-    """The checkpoint at which this mark's next request would restore."""
+    """The checkpoint at which this claim's next request would restore."""
 
 
 class ReuseLog:
-    def __init__(self, on_change: Callable[[Mark], None]) -> None:
-        """`on_change` is told of each mark whose rate has changed."""
+    def __init__(self, on_change: Callable[[Claim], None]) -> None:
+        """`on_change` is told of each claim whose rate has changed."""
         self._on_change = on_change
         self._survival = Survival()
         self._clock = 0
-        self._marks: OrderedDict[int, Mark] = OrderedDict()
+        self._claims: OrderedDict[int, Claim] = OrderedDict()
         # The depths worth a look-up, by the prefix at the round depth before them.
         self._cells: dict[int, Counter[int]] = {}
-        # Marks reach each age in the order of their birth, so aging needs no scan.
-        self._aging: list[deque[tuple[int, int, Mark]]] = [deque() for _ in AGES]
+        # Claims reach each age in the order of their birth, so aging needs no scan.
+        self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES]
 
-    def rate(self, mark: Mark) -> float:
-        return self._survival.rate(mark.cohort, mark.age)
+    def rate(self, claim: Claim) -> float:
+        return self._survival.rate(claim.cohort, claim.age)
 
     def admit(self, visit: Visit) -> None:
         self._tick()
         visit.tick = self._clock
-        mark = self._deepest(visit)
-        if mark is None:
+        claim = self._deepest(visit)
+        if claim is None:
             return
-        visit.resumed = mark.depth
-        if mark.uses < 2 and mark.place in (Place.PROMPT, Place.REPLY, Place.MESSAGE):
-            visit.turn = mark.turn + 1
-        mark.cohort.leave(mark.age, reused=True)
-        mark.uses += 1
-        self._start(mark, self._survival.cohort(("used", _octave(mark.uses, 6), mark.place)))
+        visit.resumed = claim.depth
+        if claim.uses < 2 and claim.place in (Place.PROMPT, Place.REPLY, Place.MESSAGE):
+            visit.turn = claim.turn + 1
+        claim.cohort.leave(claim.age, reused=True)
+        claim.uses += 1
+        self._start(claim, self._survival.cohort(("used", _octave(claim.uses, 6), claim.place)))
 
-    def mark(self, visit: Visit, depth: int, place: Place) -> Mark:
-        """The mark of this prefix. One that was never reused starts its wait again."""
+    def claim(self, visit: Visit, depth: int, place: Place) -> Claim:
+        """The claim of this prefix. One that was never reused starts its wait again."""
         name = visit.fingerprint(depth)
-        mark = self._marks.get(name)
-        if mark is not None and (mark.uses or mark.born >= visit.tick):
-            return mark
+        claim = self._claims.get(name)
+        if claim is not None and (claim.uses or claim.born >= visit.tick):
+            return claim
         cohort = self._survival.cohort(_features(visit, place))
-        if mark is None:
+        if claim is None:
             cell = visit.fingerprint(depth // _CELL * _CELL)
-            mark = self._marks[name] = Mark(name, cell, depth, place, visit.turn, cohort)
+            claim = self._claims[name] = Claim(name, cell, depth, place, visit.turn, cohort)
             self._cells.setdefault(cell, Counter())[depth] += 1
         else:
-            mark.cohort.leave(mark.age, reused=False)
-        self._start(mark, cohort)
-        if len(self._marks) > MAX_MARKS:
-            self.forget(next(iter(self._marks.values())))
-        return mark
+            claim.cohort.leave(claim.age, reused=False)
+        self._start(claim, cohort)
+        if len(self._claims) > MAX_CLAIMS:
+            self.forget(next(iter(self._claims.values())))
+        return claim
 
-    def forget(self, mark: Mark) -> None:
-        if self._marks.get(mark.name) is not mark:
+    def forget(self, claim: Claim) -> None:
+        if self._claims.get(claim.name) is not claim:
             return
-        del self._marks[mark.name]
-        depths = self._cells[mark.cell]
-        depths[mark.depth] -= 1
-        if not depths[mark.depth]:
-            del depths[mark.depth]
+        del self._claims[claim.name]
+        depths = self._cells[claim.cell]
+        depths[claim.depth] -= 1
+        if not depths[claim.depth]:
+            del depths[claim.depth]
         if not depths:
-            del self._cells[mark.cell]
-        mark.cohort.leave(mark.age, reused=False)
-        mark.life, mark.age = 0, len(AGES) - 1
-        self._on_change(mark)
+            del self._cells[claim.cell]
+        claim.cohort.leave(claim.age, reused=False)
+        claim.life, claim.age = 0, len(AGES) - 1
+        self._on_change(claim)
 
-    def _deepest(self, visit: Visit) -> Mark | None:
+    def _deepest(self, visit: Visit) -> Claim | None:
         last = visit.prompt_len - 1
         for start in range(last // _CELL * _CELL, -1, -_CELL):
             if depths := self._cells.get(visit.fingerprint(start)):
                 for depth in sorted(depths, reverse=True):
-                    if depth <= last and (mark := self._marks.get(visit.fingerprint(depth))):
-                        return mark
+                    if depth <= last and (claim := self._claims.get(visit.fingerprint(depth))):
+                        return claim
         return None
 
-    def _start(self, mark: Mark, cohort: Cohort) -> None:
-        mark.cohort, mark.age, mark.born = cohort, 0, self._clock
-        mark.life += 1
+    def _start(self, claim: Claim, cohort: Cohort) -> None:
+        claim.cohort, claim.age, claim.born = cohort, 0, self._clock
+        claim.life += 1
         cohort.enter()
-        self._marks.move_to_end(mark.name)
-        self._aging[0].append((self._clock, mark.life, mark))
-        self._on_change(mark)
+        self._claims.move_to_end(claim.name)
+        self._aging[0].append((self._clock, claim.life, claim))
+        self._on_change(claim)
 
     def _tick(self) -> None:
         self._clock += 1
         self._survival.tick()
         for age, queue in enumerate(self._aging[:-1]):
             while queue and queue[0][0] + AGES[age + 1] <= self._clock:
-                entry = _, life, mark = queue.popleft()
-                if life == mark.life:
-                    mark.cohort.survive(age)
-                    mark.age = age + 1
+                entry = _, life, claim = queue.popleft()
+                if life == claim.life:
+                    claim.cohort.survive(age)
+                    claim.age = age + 1
                     self._aging[age + 1].append(entry)
-                    self._on_change(mark)
+                    self._on_change(claim)
 
 
 def _octave(count: int, most: int) -> int:
@@ -153,6 +153,6 @@ def _octave(count: int, most: int) -> int:
 
 
 def _features(visit: Visit, place: Place) -> tuple[Hashable, ...]:
-    """What sets a mark's cohort, from the coarsest to the finest."""
+    """What sets a claim's cohort, from the coarsest to the finest."""
     new_tokens = visit.prompt_len - visit.resumed
     return place, _octave(visit.turn, 3), _octave(new_tokens >> 8, 8) // 2

@@ -1,4 +1,4 @@
-"""The chance of reuse by age, counted for each kind of mark."""
+"""The chance of reuse by age, counted for each kind of claim."""
 
 from collections.abc import Hashable
 
@@ -18,7 +18,7 @@ _PRIORS: dict[Hashable, float] = {Place.CHUNK: 0.01, Place.HINT: 0.25, "used": 0
 
 
 class Cohort:
-    """Marks that look alike. Each of its counts is also its parent's."""
+    """Claims that look alike. Each of its counts is also its parent's."""
 
     def __init__(self, parent: "Cohort | None", prior: float) -> None:
         self.parent = parent
@@ -62,7 +62,7 @@ class Survival:
         return cohort
 
     def rate(self, cohort: Cohort, age: int) -> float:
-        """Reuses per tick held, if a mark of this age is kept for the best length of time."""
+        """Reuses per tick held, if a claim of this age is kept for the best length of time."""
         hazards = self._fit(cohort)
         if (best := cohort.rates.get(age)) is None:
             best, reuses, ticks, alive = 0.0, 0.0, 0.0, 1.0
@@ -75,7 +75,7 @@ class Survival:
         return best
 
     def _fit(self, cohort: Cohort) -> list[float]:
-        """The chance of a reuse at each age, for a mark that has reached it."""
+        """The chance of a reuse at each age, for a claim that has reached it."""
         epoch = self._ticks // _REFIT_TICKS
         if cohort.fitted == epoch:
             return cohort.hazards

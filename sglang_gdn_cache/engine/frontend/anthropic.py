@@ -7,10 +7,10 @@ from typing import Any
 
 from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 
-from sglang_gdn_cache.engine import settings
 from sglang_gdn_cache.engine.frontend.cache_control import Json, Path, dotted, find_marks
 from sglang_gdn_cache.engine.frontend.hints import FIELD
 from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths, Tokenize
+from sglang_gdn_cache.engine.launch import settings
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Sized
 from typing import Any
 
-from sglang_gdn_cache.engine import settings
+from sglang_gdn_cache.engine.launch import settings
 
 # A key of `custom_params`, which /generate, the OpenAI routes and Engine all carry to the Req.
 FIELD = "gdn_checkpoints"

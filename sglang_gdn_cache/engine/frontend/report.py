@@ -9,7 +9,7 @@ from typing import Any
 
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 
-from sglang_gdn_cache.engine import settings
+from sglang_gdn_cache.engine.launch import settings
 
 KEY = "gdn_cache"
 

@@ -8,9 +8,9 @@ import inspect
 import itertools
 from typing import Any
 
+from sglang_gdn_cache.engine.launch.version import SUPPORTED
 from sglang_gdn_cache.engine.seams.route import locate, patched
 from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, SEAMS
-from sglang_gdn_cache.engine.version import SUPPORTED
 
 
 def expected() -> dict[str, str]:

@@ -107,7 +107,7 @@ _WRAPPED = (
     _wrapped(
         f"{_ARGS}.add_cli_args",
         "(parser)",
-        hook="flags:add_cli_args",
+        hook="launch.flags:add_cli_args",
         why="Adds our flags to the launcher.",
         upstream="Let a cache back end add launch options.",
         points="enable_gdn_cache add_cli_args",
@@ -115,7 +115,7 @@ _WRAPPED = (
     _wrapped(
         f"{_ARGS}.from_cli_args",
         "(cls, args)",
-        hook="flags:from_cli_args",
+        hook="launch.flags:from_cli_args",
         why="Reads our flags, which ServerArgs would drop.",
         upstream="Hand it the parsed arguments.",
         points="read_cli_args",
@@ -123,7 +123,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv_cache_configurator.KVCacheConfigurator._calculate_mamba_ratio",
         "(self)",
-        hook="hooks:slots_per_request",
+        hook="scheduler.hooks:slots_per_request",
         why="Sizes separate pools by the slots that a request really holds.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -131,7 +131,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv.state_policy.StateSlotStrategy.slots_per_request",
         "(self)",
-        hook="hooks:slots_per_request",
+        hook="scheduler.hooks:slots_per_request",
         why="The same for unified memory.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -139,7 +139,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.layers.attention.linear.gdn_backend.use_track_state_snapshot",
         "(kernel)",
-        hook="hooks:exact_snapshots",
+        hook="scheduler.hooks:exact_snapshots",
         why="Takes snapshots in fp32 where the kernel can, not rounded to bf16.",
         upstream="Let a cache back end ask for fp32 snapshots.",
         points="exact_state_snapshots",
@@ -147,7 +147,7 @@ _WRAPPED = (
     _wrapped(
         f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
         "(self, req)",
-        hook="hooks:no_tracking",
+        hook="scheduler.hooks:no_tracking",
         why="Stock's snapshots go to standing tracking slots, which requests no longer hold.",
         upstream=_OWN_CHECKPOINTS,
         points="set_state_checkpoint_owner",
@@ -155,7 +155,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.get_prefill_adder_class",
         "(self)",
-        hook="hooks:prefill_adder_class",
+        hook="scheduler.hooks:prefill_adder_class",
         why="Admission pins the hit, cuts a prefill and holds back requests that share one.",
         upstream="Let the cache supply the prefill adder.",
         points="get_prefill_adder_class",
@@ -163,7 +163,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.run_batch",
         "(self, batch, pp_proxy_tensors=)",
-        hook="hooks:run_batch",
+        hook="scheduler.hooks:run_batch",
         why="Reserve and restore come just before a launch, and freeze just after.",
         upstream="Give the cache the streams, and call it around each launch.",
         points="attach_streams before_launch after_launch",
@@ -171,7 +171,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.process_batch_result",
         "(self, batch, result)",
-        hook="hooks:process_batch_result",
+        hook="scheduler.hooks:process_batch_result",
         why="A processed step ends its pins and publishes its decode saves.",
         upstream="Call the cache around each processed result.",
         points="before_result after_result",

@@ -33,9 +33,10 @@ from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 
 from sglang_gdn_cache.cpu import pages
 from sglang_gdn_cache.cpu.draft_tree import assign_locations
-from sglang_gdn_cache.engine import seams, settings
-from sglang_gdn_cache.engine.resolution import REQUIRED
-from sglang_gdn_cache.engine.startup import build_cache
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.launch.resolution import REQUIRED
+from sglang_gdn_cache.engine.scheduler.startup import build_cache
 from sglang_gdn_cache.replay.allocators import CountedTokens
 from sglang_gdn_cache.replay.pools import empty_kv_pool, state_params
 

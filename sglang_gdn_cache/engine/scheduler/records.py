@@ -5,8 +5,8 @@ from typing import Any
 
 from sglang_gdn_cache.core.placement import Boundaries, Place, Point
 from sglang_gdn_cache.core.slots import Slot
-from sglang_gdn_cache.engine.evidence import Trace
-from sglang_gdn_cache.engine.prefixes import Prefix
+from sglang_gdn_cache.engine.scheduler.evidence import Trace
+from sglang_gdn_cache.engine.scheduler.prefixes import Prefix
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,7 @@ import pytest
 
 from sglang_gdn_cache.core.placement import Boundaries
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
-from sglang_gdn_cache.engine.markers import Markers
+from sglang_gdn_cache.engine.frontend.markers import Markers
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [

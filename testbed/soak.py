@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from sglang_gdn_cache.cpu.tokenizer import SPECIAL_IDS, WORD_IDS
-from sglang_gdn_cache.harness import metrics, probes
 from sglang_gdn_cache.harness.client import Reply, cached, error, finish, random_tokens, stream
 from sglang_gdn_cache.harness.contestants import OURS
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from sglang_gdn_cache.harness.server import Server
+from testbed import metrics, probes
 
 SLOTS = 12
 # Sixteen clients keep every slot live, so checkpoints last only in the calmer waves. Between

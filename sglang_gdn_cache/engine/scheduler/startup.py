@@ -7,11 +7,11 @@ from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.runtime_context import get_memory, get_serving
 
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.cache import GdnRadixCache
-from sglang_gdn_cache.engine.fences import Fences
-from sglang_gdn_cache.engine.markers import Markers
-from sglang_gdn_cache.engine.metrics import metrics_for
-from sglang_gdn_cache.engine.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.kernels import Restorer
 
 logger = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_memory, get_schedule
 
-from sglang_gdn_cache.engine.fences import Fences
 from sglang_gdn_cache.engine.frontend.report import meta_info_of
+from sglang_gdn_cache.engine.scheduler.fences import Fences
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from sglang_gdn_cache.engine.steps import Steps
-    from sglang_gdn_cache.engine.worker import Worker
+    from sglang_gdn_cache.engine.scheduler.steps import Steps
+    from sglang_gdn_cache.engine.scheduler.worker import Worker
 
 
 class Callbacks:
@@ -24,7 +24,9 @@ class Callbacks:
     report_metrics: "Callable[[], None]"
 
     def get_prefill_adder_class(self) -> type:
-        from sglang_gdn_cache.engine.admission import GdnPrefillAdder  # It imports the cache.
+        from sglang_gdn_cache.engine.scheduler.admission import (
+            GdnPrefillAdder,  # It imports the cache.
+        )
 
         return GdnPrefillAdder
 

@@ -10,10 +10,10 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from sglang_gdn_cache.engine import modes, settings
-from sglang_gdn_cache.engine.modes import MODES, Support
+from sglang_gdn_cache.engine.launch import modes, settings
+from sglang_gdn_cache.engine.launch.modes import MODES, Support
 
-DOCS = Path(__file__).parents[2] / "docs" / "modes.md"
+DOCS = Path(__file__).parents[3] / "docs" / "modes.md"
 REFUSED = {mode.name: mode for mode in MODES if mode.support is Support.REFUSED}
 
 # What sets each mode off, where that is not simply its name as a flag.

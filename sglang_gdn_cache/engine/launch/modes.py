@@ -11,8 +11,8 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolving_view
 
-from sglang_gdn_cache.engine.launch import Launch
-from sglang_gdn_cache.engine.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.launch.facts import Launch
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from sglang.srt.mem_cache.extension import RadixCacheExtension
 
-from sglang_gdn_cache.engine import flags
 from sglang_gdn_cache.engine.frontend import hints
+from sglang_gdn_cache.engine.launch import flags
 
 
 class GdnExtension(RadixCacheExtension):
@@ -23,7 +23,7 @@ class GdnExtension(RadixCacheExtension):
         flags.read_options(args)
 
     def state_slots_per_request(self) -> int:
-        from sglang_gdn_cache.engine.pool import slots_per_request
+        from sglang_gdn_cache.engine.scheduler.pool import slots_per_request
 
         return slots_per_request()
 

@@ -16,10 +16,11 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
-from sglang_gdn_cache.engine import seams, settings
-from sglang_gdn_cache.engine.settings import Settings
+from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.launch.settings import Settings
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 _WITHOUT_THE_FLAG = """
 import contextlib, json, runpy, sys

@@ -4,10 +4,10 @@ from typing import Any
 
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
 
-from sglang_gdn_cache.engine.cache import GdnRadixCache
 from sglang_gdn_cache.engine.frontend.hints import positions_of
-from sglang_gdn_cache.engine.prefixes import common_length
-from sglang_gdn_cache.engine.records import ticket_of
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.prefixes import common_length
+from sglang_gdn_cache.engine.scheduler.records import ticket_of
 
 
 class GdnPrefillAdder(PrefillAdder):

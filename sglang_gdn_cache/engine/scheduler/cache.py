@@ -12,18 +12,18 @@ from sglang_gdn_cache.core.reasons import explain
 from sglang_gdn_cache.core.slots import Role, StateError
 from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.callbacks import Callbacks
-from sglang_gdn_cache.engine.checkpoints import Checkpoints
-from sglang_gdn_cache.engine.eviction import EvictingCache
-from sglang_gdn_cache.engine.evidence import Evidence
-from sglang_gdn_cache.engine.fences import Fences
 from sglang_gdn_cache.engine.frontend.hints import positions_of
-from sglang_gdn_cache.engine.markers import Markers
-from sglang_gdn_cache.engine.pool import SlotPool
-from sglang_gdn_cache.engine.records import Run, ticket_of
-from sglang_gdn_cache.engine.settings import Settings
-from sglang_gdn_cache.engine.steps import Steps
-from sglang_gdn_cache.engine.worker import Copier, Worker
+from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.launch.settings import Settings
+from sglang_gdn_cache.engine.scheduler.callbacks import Callbacks
+from sglang_gdn_cache.engine.scheduler.checkpoints import Checkpoints
+from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
+from sglang_gdn_cache.engine.scheduler.evidence import Evidence
+from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.pool import SlotPool
+from sglang_gdn_cache.engine.scheduler.records import Run, ticket_of
+from sglang_gdn_cache.engine.scheduler.steps import Steps
+from sglang_gdn_cache.engine.scheduler.worker import Copier, Worker
 
 
 class GdnRadixCache(Callbacks, EvictingCache):

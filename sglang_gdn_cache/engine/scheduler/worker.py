@@ -8,7 +8,7 @@ from sglang.srt.utils.device import async_h2d
 
 from sglang_gdn_cache.core.ops import Op
 from sglang_gdn_cache.core.slots import Slot
-from sglang_gdn_cache.engine.fences import Fences
+from sglang_gdn_cache.engine.scheduler.fences import Fences
 from sglang_gdn_cache.kernels import CLEAR
 
 Copier = Callable[[torch.Tensor, torch.Tensor], None]

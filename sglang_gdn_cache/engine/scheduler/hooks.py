@@ -8,8 +8,9 @@ from typing import Any
 
 from sglang.srt.managers.schedule_batch import _MambaRadixCacheV2TrackEntry
 
-from sglang_gdn_cache.engine import pool, settings
-from sglang_gdn_cache.engine.cache import GdnRadixCache
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.scheduler import pool
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 
 Original = Callable[..., Any]
 

@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from sglang_gdn_cache.engine.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 
 SUPPORTED = "1.0.1"
 

@@ -14,13 +14,13 @@ from sglang_gdn_cache.core.ops import Action, Op, op_for
 from sglang_gdn_cache.core.placement import Place, Point
 from sglang_gdn_cache.core.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role, Slot, StateError
-from sglang_gdn_cache.engine.coasting import Coasting
-from sglang_gdn_cache.engine.evidence import Trace, trace_of
-from sglang_gdn_cache.engine.prefixes import Prefix
-from sglang_gdn_cache.engine.records import Run, Save
+from sglang_gdn_cache.engine.scheduler.coasting import Coasting
+from sglang_gdn_cache.engine.scheduler.evidence import Trace, trace_of
+from sglang_gdn_cache.engine.scheduler.prefixes import Prefix
+from sglang_gdn_cache.engine.scheduler.records import Run, Save
 
 if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.cache import GdnRadixCache
+    from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 
 
 @dataclass(slots=True)

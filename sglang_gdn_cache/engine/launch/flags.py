@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from sglang_gdn_cache.engine import settings
-from sglang_gdn_cache.engine.settings import BACKEND, ENABLE_FLAG, Settings
-from sglang_gdn_cache.engine.version import require_supported_sglang
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.launch.settings import BACKEND, ENABLE_FLAG, Settings
+from sglang_gdn_cache.engine.launch.version import require_supported_sglang
 
 
 def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:

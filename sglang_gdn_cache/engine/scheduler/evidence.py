@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from sglang_gdn_cache.core.reasons import Loss, Reason
-from sglang_gdn_cache.engine.prefixes import Prefix, namespace_of, prefix_of
+from sglang_gdn_cache.engine.scheduler.prefixes import Prefix, namespace_of, prefix_of
 
 _WINDOW = 4
 _PER_SHELF = 16

@@ -10,12 +10,12 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role, Slot, StateError
-from sglang_gdn_cache.engine.evidence import Trace, trace_of
-from sglang_gdn_cache.engine.prefixes import Prefix
-from sglang_gdn_cache.engine.records import Run, Save
+from sglang_gdn_cache.engine.scheduler.evidence import Trace, trace_of
+from sglang_gdn_cache.engine.scheduler.prefixes import Prefix
+from sglang_gdn_cache.engine.scheduler.records import Run, Save
 
 if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.cache import GdnRadixCache
+    from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 
 
 @dataclass(slots=True)

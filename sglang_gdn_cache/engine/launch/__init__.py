@@ -1,0 +1,1 @@
+"""What runs in the launcher: flags, settings, modes and sizing."""

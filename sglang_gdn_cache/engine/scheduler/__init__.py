@@ -1,0 +1,1 @@
+"""What runs in the scheduler: the cache, its ports and its metrics."""

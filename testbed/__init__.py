@@ -1,0 +1,1 @@
+"""Loads, probes and a model-less scheduler for tests and benchmarks. Not in the wheel."""
