@@ -29,7 +29,7 @@ def register() -> None:
 def _register_extension() -> None:
     from sglang.srt.mem_cache.extension import register_radix_cache_extension
 
-    from sglang_gdn_cache.engine.seams.extension import GdnExtension
+    from sglang_gdn_cache.engine.extension import GdnExtension
 
     register_radix_cache_extension(settings.BACKEND, GdnExtension())
 

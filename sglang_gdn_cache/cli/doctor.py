@@ -20,8 +20,9 @@ from tabulate import tabulate
 
 from sglang_gdn_cache import engine
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.launch import settings, version
+from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check as table
+from sglang_gdn_cache.engine.seams import version
 
 _PACKAGE = "sglang-gdn-cache"
 _PLUGIN = "sglang_gdn_cache.plugin:register"

@@ -1,9 +1,16 @@
-"""A slot's life. Every change of role happens in this file."""
+"""A slot's life. Its role, depth, warmth and pins change in this file and nowhere else."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import NewType
+
+SlotId = NewType("SlotId", int)
+"""The allocator's name for a slot. The slot's place in the pool is known on the device alone."""
+
+Node = int
+"""A node of the radix tree."""
 
 
 class StateError(RuntimeError):
@@ -21,14 +28,15 @@ class Role(StrEnum):
 class Slot:
     """One recurrent state, from the time it leaves the free list until it returns."""
 
-    index: Any
-    """The slot's id in the pool. It lives on the device, so the host never reads it."""
+    id: SlotId
     role: Role
     warm: bool = False
     depth: int | None = None
     """How many tokens a warm state has seen; None while only the device knows."""
     writer: int = 0
-    """The last step whose forward writes the slot."""
+    """The last step that writes the slot."""
+    node: Node | None = None
+    """The owner of a checkpoint."""
     pins: int = 0
     """Restores that still need the slot as their source."""
     abandoned: bool = False
@@ -44,27 +52,44 @@ _MOVES = {
 
 
 class Ledger:
-    """The role of every slot in use. Subclasses return freed slots to their allocator."""
+    """The role of every slot in use."""
 
-    def __init__(self) -> None:
+    def __init__(self, give_back: Callable[[SlotId], None]) -> None:
+        self.slots: dict[SlotId, Slot] = {}
         self.held: Counter[Role] = Counter()
         self.pinned = 0
-        self.changed = True
-        """Set by every change of role, for whoever reports the counts to clear."""
-        self.freed_writer = 0
+        self.changes = 0
+        """Grows with every change of role, so that a gauge knows when to look."""
+        self._give_back = give_back
+        self._freed_writer = 0
         """The latest step that writes any freed slot, and so may write a newly taken one."""
 
-    def adopt(self, index: Any, role: Role) -> Slot:
-        """Start tracking a slot that the allocator has handed out."""
-        slot = Slot(index, Role.FREE, writer=self.freed_writer)
+    @property
+    def borrowed(self) -> int:
+        """Slots that a save or a restore holds for the moment."""
+        return self.held[Role.RESERVED] + self.pinned
+
+    def adopt(self, slot_id: SlotId, role: Role) -> Slot:
+        """Start tracking a cold slot that the allocator has handed out."""
+        slot = self.slots[slot_id] = Slot(slot_id, Role.FREE, writer=self._freed_writer)
         self._move(slot, role)
         return slot
 
+    def adopt_loaded(self, slot_id: SlotId, depth: int, node: Node | None = None) -> Slot:
+        """Start tracking a slot that the host tier fills: for `node`, or else for a request."""
+        slot = self.adopt(slot_id, Role.LIVE if node is None else Role.CHECKPOINT)
+        slot.warm, slot.depth, slot.node = True, depth, node
+        return slot
+
     def write(self, slot: Slot, depth: int | None, step: int) -> None:
-        """Note that the forward of `step` leaves the state at `depth` in `slot`."""
+        """Note that `step` leaves the state at `depth` in `slot`."""
         if slot.pins or slot.role not in (Role.LIVE, Role.RESERVED):
             raise StateError(f"a forward would write a {slot.role} slot with {slot.pins} pins")
         slot.warm, slot.depth, slot.writer = True, depth, step
+
+    def learn_depth(self, slot: Slot, depth: int) -> None:
+        """A verify's result has told how far it took the state in `slot`."""
+        slot.depth = depth
 
     def freeze(self, live: Slot, replacement: Slot | None) -> None:
         """Set `live` aside for a save. A request that goes on takes the cold `replacement`."""
@@ -72,8 +97,9 @@ class Ledger:
         if replacement is not None:
             self._move(replacement, Role.LIVE)
 
-    def publish(self, slot: Slot) -> None:
+    def publish(self, slot: Slot, node: Node) -> None:
         self._move(slot, Role.CHECKPOINT)
+        slot.node = node
 
     def take_over(self, checkpoint: Slot) -> None:
         """Give a checkpoint that has left the tree to the request that hit it."""
@@ -95,11 +121,9 @@ class Ledger:
         if not slot.pins:
             self._move(slot, Role.FREE)
             slot.warm, slot.depth = False, None
-            self.freed_writer = max(self.freed_writer, slot.writer)
-            self._give_back(slot)
-
-    def _give_back(self, slot: Slot) -> None:
-        """Return a slot that has just become free."""
+            self._freed_writer = max(self._freed_writer, slot.writer)
+            del self.slots[slot.id]
+            self._give_back(slot.id)
 
     def _move(self, slot: Slot, role: Role) -> None:
         if role not in _MOVES[slot.role]:
@@ -108,4 +132,5 @@ class Ledger:
             self.held[slot.role] -= 1
         if role is not Role.FREE:
             self.held[role] += 1
-        slot.role, self.changed = role, True
+        slot.role, slot.node = role, None
+        self.changes += 1

@@ -16,18 +16,19 @@ class GdnServer(StockServer):
         self._outcome.reasons[int(req.rid)] = req.gdn_report["reason"]
 
     def _launch(self, batch: Any) -> None:
-        self._cache.steps.before_launch(batch)
-        self._cache.steps.after_launch()
+        self._cache.before_launch(batch)
+        self._cache.after_launch(batch)
 
     @contextmanager
     def _processing(self) -> Iterator[None]:
-        self._cache.steps.before_result()
+        self._cache.manager.steps.before_result()
         yield
-        self._cache.steps.after_result()
+        self._cache.manager.steps.processed()
 
     def _steps_to_stop(self, req: Any) -> int:
         # The restore after a promotion takes a step of its own.
-        return super()._steps_to_stop(req) if req.gdn.run.live.warm else 1
+        return super()._steps_to_stop(req) if req.gdn.live.warm else 1
 
     def _skipped(self, req: Any, steps: int) -> None:
-        req.gdn.run.live.depth += steps
+        live = req.gdn.live
+        self._cache.manager.ledger.write(live, live.depth + steps, live.writer)

@@ -5,11 +5,8 @@ from sglang_gdn_cache.core.slots import Ledger, Role, StateError
 
 class Pool(Ledger):
     def __init__(self):
-        super().__init__()
         self.returned = []
-
-    def _give_back(self, slot):
-        self.returned.append(slot.index)
+        super().__init__(self.returned.append)
 
     def written(self, index, step=1):
         slot = self.adopt(index, Role.LIVE)
@@ -21,7 +18,7 @@ def test_a_promotion_keeps_the_state_and_leaves_the_request_a_cold_slot():
     pool = Pool()
     old, replacement = pool.written(1), pool.adopt(2, Role.RESERVED)
     pool.freeze(old, replacement)
-    pool.publish(old)
+    pool.publish(old, node=7)
     assert (old.role, old.warm, old.depth) == (Role.CHECKPOINT, True, 10)
     assert (replacement.role, replacement.warm) == (Role.LIVE, False)
     assert +pool.held == {Role.LIVE: 1, Role.CHECKPOINT: 1}
@@ -59,7 +56,7 @@ def test_a_take_over_keeps_the_state():
     pool = Pool()
     slot = pool.written(1)
     pool.freeze(slot, None)
-    pool.publish(slot)
+    pool.publish(slot, node=7)
     pool.take_over(slot)
     assert (slot.role, slot.warm, slot.depth, pool.returned) == (Role.LIVE, True, 10, [])
 
@@ -76,7 +73,7 @@ def test_no_forward_writes_a_checkpoint_or_a_pinned_slot():
 def test_a_live_slot_is_not_published_unfrozen():
     pool = Pool()
     with pytest.raises(StateError, match="live slot cannot become checkpoint"):
-        pool.publish(pool.written(1))
+        pool.publish(pool.written(1), node=7)
 
 
 def test_a_slot_is_not_freed_twice():

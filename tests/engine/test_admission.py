@@ -18,7 +18,7 @@ def test_every_slot_can_hold_a_running_request(page):
         for seed in range(40):
             rig.submit(text(100, seed), new_tokens=12)
         rig.step(6)
-        assert len(rig.scheduler.last_batch.reqs) == rig.cache.pool.held[Role.LIVE] == 32
+        assert len(rig.scheduler.last_batch.reqs) == rig.core.ledger.held[Role.LIVE] == 32
         assert len(rig.scheduler.waiting_queue) == 8
 
 
@@ -26,7 +26,7 @@ def test_a_decoding_request_holds_one_slot_and_no_pin():
     with open_rig() as rig:
         rig.submit(rig.next_turn(rig.ask(text(300))) + text(200), new_tokens=20)
         rig.step(4)
-        pool = rig.cache.pool
+        pool = rig.core.ledger
         assert (pool.held[Role.LIVE], pool.borrowed, rig.cache.mamba_protected_size()) == (1, 0, 0)
 
 
@@ -36,7 +36,7 @@ def test_a_newcomer_evicts_a_checkpoint_rather_than_queue():
         rig.ask(text(20, seed=2))
         rig.submit(text(20, seed=3), new_tokens=5)
         rig.step()
-        assert (rig.cache.stats.evictions, len(rig.scheduler.waiting_queue)) == (1, 0)
+        assert (rig.core.stats.evictions, len(rig.scheduler.waiting_queue)) == (1, 0)
 
 
 @pytest.mark.parametrize("eviction", ["learned", "greedy-dual", "lru"])
@@ -48,11 +48,11 @@ def test_a_request_takes_over_its_hit_when_no_other_slot_is_left(eviction, inner
         follow_up = rig.next_turn(first)
         rig.submit(follow_up + text(9) if inner_node else text(20, seed=1), new_tokens=50)
         rig.step(3)
-        restores = rig.cache.stats.restores
+        restores = rig.core.stats.restores
         req = rig.submit(follow_up, new_tokens=5)
         rig.step()
-        assert (req.cached_tokens, int(req.gdn.run.live.index)) == (20, hit)
-        assert (rig.depths(), rig.cache.stats.restores) == ([], restores)
+        assert (req.cached_tokens, rig.index_of(req.gdn.live)) == (20, hit)
+        assert (rig.depths(), rig.core.stats.restores) == ([], restores)
 
 
 def test_a_request_refused_for_a_borrowed_slot_runs_as_soon_as_it_is_back():

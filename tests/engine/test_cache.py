@@ -8,8 +8,8 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Skip
+from sglang_gdn_cache.core.request import Save
 from sglang_gdn_cache.core.slots import Role, StateError
-from sglang_gdn_cache.engine.scheduler.records import Save
 from tests.races.calls import Copy, Forward
 from tests.races.rig import SPECULATION, open_rig, slots, text
 
@@ -21,8 +21,12 @@ def copies(rig):
     return [pair for pair in pairs if pair[0] >= 0]
 
 
-def slot_of(req):
-    return int(req.gdn.run.live.index)
+def free_slots(rig):
+    return rig.cache.slot_counts()[Role.FREE]
+
+
+def slot_of(rig, req):
+    return rig.index_of(req.gdn.live)
 
 
 def test_an_insert_leaves_a_checkpoint_near_the_prompts_end_and_one_after_the_reply():
@@ -51,9 +55,9 @@ def test_a_split_leaves_the_checkpoint_with_the_lower_node():
 
 def test_an_eviction_returns_the_slot_and_ends_the_hit():
     with open_rig() as rig:
-        first, free = rig.ask(text(50)), rig.cache.pool.free
+        first, free = rig.ask(text(50)), free_slots(rig)
         rig.cache.evict(EvictParams(mamba_num=1))
-        assert (rig.depths(), rig.cache.pool.free, rig.cache.stats.evictions) == ([], free + 1, 1)
+        assert (rig.depths(), free_slots(rig), rig.core.stats.evictions) == ([], free + 1, 1)
         assert rig.ask(rig.next_turn(first)).cached_tokens == 0
 
 
@@ -71,17 +75,17 @@ def test_a_pin_keeps_the_source_until_the_restoring_step_is_processed():
 def test_a_duplicate_insert_keeps_the_first_state_and_frees_the_second():
     with open_rig() as rig:
         rig.ask(text(50), new_tokens=4)
-        before, free = rig.checkpoints(), rig.cache.pool.free
+        before, free = rig.checkpoints(), free_slots(rig)
         rig.ask(text(50), new_tokens=4)
-        assert (rig.checkpoints(), rig.cache.pool.free) == (before, free)
-        assert rig.cache.stats.skips == {Skip.EXISTS: 1}
+        assert (rig.checkpoints(), free_slots(rig)) == (before, free)
+        assert rig.core.stats.skips == {Skip.EXISTS: 1}
 
 
 def test_a_flush_forgets_every_checkpoint():
     with open_rig(**slots(6)) as rig:
         first = rig.ask(text(300))
         assert rig.flush()
-        assert (rig.depths(), rig.cache.pool.free) == ([], 6)
+        assert (rig.depths(), free_slots(rig)) == ([], 6)
         assert rig.ask(rig.next_turn(first)).cached_tokens == 0
         assert rig.depths() == [256, 306]
 
@@ -101,7 +105,7 @@ def test_a_promotion_at_a_requests_end_moves_no_bytes():
     with open_rig() as rig:
         req = rig.submit(text(20), new_tokens=10)
         rig.step(3)
-        held = slot_of(req)
+        held = slot_of(rig, req)
         rig.drain()
         assert rig.checkpoints() == {held: 29}
         assert copies(rig) == []
@@ -112,7 +116,7 @@ def test_a_promotion_in_a_prefill_gives_the_node_the_slot_and_restores_once():
         req = rig.submit(text(215), new_tokens=10)
         rig.step()
         first = next(call for call in rig.calls if isinstance(call, Forward)).rows[0].slot
-        replacement = slot_of(req)
+        replacement = slot_of(rig, req)
         rig.drain()
         assert rig.checkpoints()[first] == 128
         assert copies(rig) == [(first, replacement)]
@@ -135,7 +139,7 @@ def test_a_request_that_never_decodes_publishes_its_prompt(new_tokens):
 def test_a_decoding_request_keeps_only_its_latest_checkpoint():
     with open_rig(page_size=16) as rig:
         rig.ask(text(10), new_tokens=200, stop_after=60)
-        assert rig.cache.stats.saves[Place.REPLY] == 4
+        assert rig.core.stats.saves[Place.REPLY] == 4
         assert rig.depths() == [64]
 
 
@@ -161,7 +165,7 @@ def test_a_save_is_skipped_when_another_row_saves_the_same_prefix():
     with open_rig() as rig:
         rig.submit(text(100) + text(5, seed=1))
         rig.ask(text(100) + text(5, seed=2))
-        assert rig.cache.stats.skips == {Skip.DUPLICATE: 1}
+        assert rig.core.stats.skips == {Skip.DUPLICATE: 1}
         assert rig.depths() == [64, 105, 105]
 
 
@@ -170,23 +174,23 @@ def test_a_save_is_skipped_before_its_reserve_when_the_prefix_has_a_checkpoint()
         rig.submit(text(200))
         # It starts beside the first request, and reaches depth 200 after that has finished.
         rig.submit(text(600), hints=[101, 200])
-        rig.run_until(lambda: rig.cache.stats.skips[Skip.EXISTS])
+        rig.run_until(lambda: rig.core.stats.skips[Skip.EXISTS])
         assert 200 in rig.depths()
-        assert rig.scheduler.chunked_req.gdn.run.launched_to == 200
-        assert rig.scheduler.chunked_req.gdn.run.pending == []
+        assert rig.scheduler.chunked_req.gdn.launched_to == 200
+        assert rig.scheduler.chunked_req.gdn.pending == []
 
 
 def test_a_save_is_skipped_off_a_page_boundary():
     with open_rig(page_size=16) as rig:
         rig.ask(text(20), new_tokens=3)
-        assert (rig.cache.stats.skips, rig.depths()) == ({Skip.UNPROMOTABLE: 1}, [])
+        assert (rig.core.stats.skips, rig.depths()) == ({Skip.UNPROMOTABLE: 1}, [])
 
 
 def test_a_save_is_skipped_when_every_slot_is_live():
     with open_rig(**slots(2)) as rig:
         rig.submit(text(100, seed=1))
         rig.ask(text(100, seed=2))
-        assert rig.cache.stats.skips == {Skip.NO_SLOT: 2}
+        assert rig.core.stats.skips == {Skip.NO_SLOT: 2}
         assert rig.depths() == [100, 100]
 
 
@@ -195,7 +199,7 @@ def test_a_save_is_skipped_when_it_is_worth_less_than_its_victim():
         for seed in (1, 2):
             rig.ask(text(2000, seed), hints=[1990])
         rig.ask(text(100))
-        assert rig.cache.stats.skips[Skip.NOT_WORTH_IT] >= 1
+        assert rig.core.stats.skips[Skip.NOT_WORTH_IT] >= 1
         assert 64 not in rig.depths()
 
 
@@ -203,10 +207,10 @@ def test_a_save_is_cancelled_by_an_abort_between_reserve_and_publish():
     with open_rig({"chunk_tokens": 128}, chunked_prefill_size=128) as rig:
         req = rig.submit(text(400))
         rig.step()
-        assert rig.cache.pool.held[Role.RESERVED] == 1
+        assert rig.core.ledger.held[Role.RESERVED] == 1
         rig.abort(req)
         rig.drain()
-        assert (rig.cache.stats.skips, rig.depths()) == ({Skip.CANCELLED: 1}, [])
+        assert (rig.core.stats.skips, rig.depths()) == ({Skip.CANCELLED: 1}, [])
 
 
 def test_a_retracted_request_resumes_from_its_prompts_checkpoint():
@@ -224,12 +228,13 @@ def test_no_insert_takes_a_state_under_a_key_of_another_length(key_length):
     with open_rig(page_size=16, checked=False) as rig:
         req = rig.submit(text(60), new_tokens=10)
         rig.step(2)
-        checkpoints, slot = rig.cache.checkpoints, rig.cache.pool.reserve()
-        rig.cache.pool.write(slot, 24 if key_length == 24 else 32, step=1)
+        ledger = rig.core.ledger
+        slot = ledger.adopt(rig.cache.slots.take(), Role.RESERVED)
+        ledger.write(slot, 24 if key_length == 24 else 32, step=1)
         with pytest.raises(StateError, match=f"keyed by {key_length} tokens"):
-            checkpoints.publish(req, req.gdn.run, Save(slot, Place.HINT, 1), key_length)
+            rig.core.catalog.publish(req.gdn, Save(slot, Place.HINT, 1), key_length)
         assert rig.depths() == []
-        rig.cache.pool.release(slot)
+        ledger.release(slot)
 
 
 @pytest.mark.parametrize("leave", ["abort", "retract"])
@@ -241,7 +246,7 @@ def test_a_request_may_leave_in_any_step(leave, iterations):
         rig.step(iterations)
         rig.abort(req) if leave == "abort" else rig.retract_all()
         rig.drain()
-        assert rig.cache.pool.held.total() == len(rig.depths())
+        assert rig.core.ledger.held.total() == len(rig.depths())
         deepest = max(rig.depths(), default=0)
         assert rig.ask(rig.model.tokens[req.rid]).cached_tokens == deepest
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from sglang.srt.managers.scheduler_components.state_check import StateCheckError
 
+from sglang_gdn_cache.core.slots import Role
 from tests.races.calls import Copy
 from tests.races.device import WrongState
 from tests.races.rig import open_rig, text
@@ -14,7 +15,7 @@ from tests.races.scenarios import examples, play, scenarios
 
 
 def first_checkpoint(rig):
-    return next(iter(rig.cache.checkpoints._entries.values()))
+    return next(iter(rig.core.catalog.entries.values()))
 
 
 def leak_a_slot(rig):
@@ -22,16 +23,16 @@ def leak_a_slot(rig):
 
 
 def free_a_checkpoint_behind_the_trees_back(rig):
-    rig.scheduler.token_to_kv_pool_allocator.state_slots.free(first_checkpoint(rig).slot.index)
+    index = rig.cache.slots.indices[first_checkpoint(rig).slot.id]
+    rig.scheduler.token_to_kv_pool_allocator.state_slots.free(index)
 
 
 def reserve_for_nobody(rig):
-    rig.cache.pool.reserve()
+    rig.core.ledger.adopt(rig.cache.slots.take(), Role.RESERVED)
 
 
 def pin_for_nobody(rig):
-    entry = first_checkpoint(rig)
-    rig.cache.pool.pin_on(entry.slot, entry.node)
+    rig.core.catalog.pin(first_checkpoint(rig).slot)
 
 
 def lock_a_state_with_no_pin(rig):

@@ -1,47 +1,38 @@
 """Faults to plant in the cache, each with the shortest traffic that it corrupts."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
-from sglang_gdn_cache.core.ops import Action, Op
-from sglang_gdn_cache.engine.scheduler import steps
-from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
-from sglang_gdn_cache.engine.scheduler.checkpoints import Checkpoints
+from sglang_gdn_cache.core import steps
+from sglang_gdn_cache.core.catalog import Catalog
+from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.device import StateDevice
 from sglang_gdn_cache.engine.scheduler.fences import Fences
-from sglang_gdn_cache.engine.scheduler.pool import SlotPool
 from tests.races.rig import slots, text
 
 
 def remove_guards(monkeypatch):
     """Take out the checks of depth by which the cache would stop itself."""
-
-    def op_for(row, live, source, depth):
-        if live.warm:
-            return Op(Action.CONTINUE, row, live)
-        return Op(Action.RESTORE if source else Action.START_COLD, row, live, source, live.writer)
-
-    def prepare(self, req, insert_params, token_ids_len, is_finished):
-        insert_params.allow_missing_mamba = self._offered is None
-        insert_params.mamba_value = self._offered and self._offered.index
-        return token_ids_len
-
-    monkeypatch.setattr(steps, "op_for", op_for)
-    monkeypatch.setattr(Checkpoints, "prepare_for_caching_req", prepare)
+    monkeypatch.setattr(steps, "needs_fill", lambda live, source, depth: not live.warm)
+    monkeypatch.setattr(Catalog, "_check_key", lambda *_: None)
 
 
 def swap_after_the_next_launch(monkeypatch):
-    after_launch, late = steps.Steps.after_launch, []
+    """The books change slots on time, but the device's table does so a step late."""
+    run, late, started = StateDevice.run, [], set()
 
-    def swap_late(self):
-        step = self._unprocessed[-1]
-        due, late[:] = late[:], [(run, slot, run.live.depth) for run, slot in step.promotions]
-        step.promotions = [(run, slot) for run, slot, _ in due if run.live]
-        after_launch(self)
-        for run, _, planned_depth in due:
-            if run.source:
-                run.source.depth = planned_depth
+    def run_late(self, plan):
+        promoted = [f for f in plan.fills if f.source and f.request in started]
+        started.update(fill.request for fill in plan.fills)
+        on_time = [f for f in plan.fills if f not in promoted]
+        on_time += [f for f in late if {f.live, f.source} <= self._indices.keys()]
+        late[:] = promoted
+        run(self, replace(plan, fills=tuple(f for f in on_time if f.request in self._running)))
 
-    monkeypatch.setattr(steps.Steps, "after_launch", swap_late)
+    monkeypatch.setattr(StateDevice, "run", run_late)
 
 
 def no_fence_on_the_source(monkeypatch):
@@ -55,36 +46,48 @@ def no_fence_on_the_destination(monkeypatch):
 
 
 def source_not_pinned(monkeypatch):
-    unpin = SlotPool.unpin
-    monkeypatch.setattr(SlotPool, "pin_on", lambda *_: None)
-    monkeypatch.setattr(SlotPool, "unpin", lambda self, slot: slot.pins and unpin(self, slot))
+    pin, unpin = Catalog.pin, Catalog.unpin
+    monkeypatch.setattr(Catalog, "pin", lambda self, slot: slot.node is None and pin(self, slot))
+    monkeypatch.setattr(Catalog, "unpin", lambda self, slot: slot.pins and unpin(self, slot))
+    # The source's id must outlive it for the restore to be queued at all.
+    monkeypatch.setattr(
+        PoolAllocator, "give_back", lambda self, s: self._slots.free(self.indices[s])
+    )
 
 
 def cold_start_over_matched_kv(monkeypatch):
-    admit = GdnRadixCache.admit
+    admit = Manager.admit
 
-    def forget_the_source(self, req, **options):
-        admit(self, req, **options)
-        if source := req.gdn.run.source:
-            self.pool.unpin(source)
-            req.gdn.run.source = None
+    def forget_the_source(self, request, *arguments):
+        admit(self, request, *arguments)
+        if request.source:
+            self.catalog.unpin(request.source)
+            request.source = None
 
-    monkeypatch.setattr(GdnRadixCache, "admit", forget_the_source)
+    monkeypatch.setattr(Manager, "admit", forget_the_source)
 
 
 def publish_at_another_depth(monkeypatch):
-    publish = Checkpoints.publish
+    publish = steps.Steps._publish
 
-    def one_page_short(self, req, run, save, depth):
-        if depth - self._cache.page_size > req.kv.cache_protected_len:
-            depth -= self._cache.page_size
-        publish(self, req, run, save, depth)
+    def one_page_short(self, request, save, depth):
+        if (
+            depth - self.placement.page
+            > self.tree._requests.running[request].kv.cache_protected_len
+        ):
+            depth -= self.placement.page
+        publish(self, request, save, depth)
 
-    monkeypatch.setattr(Checkpoints, "publish", one_page_short)
+    monkeypatch.setattr(steps.Steps, "_publish", one_page_short)
 
 
 def two_turns(rig):
     rig.ask(rig.next_turn(rig.ask(text(20), new_tokens=20)))
+
+
+def a_prompt_in_chunks(rig):
+    rig.ask(text(700), new_tokens=2)
+    rig.ask(text(600))
 
 
 def a_slot_changes_hands_under_a_forward(rig):
@@ -99,27 +102,36 @@ def newcomers_want_the_slot_of_a_hit(rig):
     rig.submit(text(5, seed=2))
 
 
+class Seen(Enum):
+    """The first check that finds a fault. The hash of a forward's state finds them all."""
+
+    BY_GUARD = "the cache stops itself"
+    BY_ORDER = "only streams that run apart go wrong"
+    BY_HASH = "any device goes wrong"
+
+
 class Fault(NamedTuple):
     plant: Callable
     traffic: Callable
     flags: dict
-    guarded: bool
-    """Whether the cache's own checks stop it, before a forward runs over a wrong state."""
+    seen: Seen
 
+
+_CHUNKS = {"chunked_prefill_size": 512}
 
 FAULTS = {
     fault.plant.__name__: fault
     for fault in (
-        Fault(swap_after_the_next_launch, two_turns, {"page_size": 16}, True),
-        Fault(no_fence_on_the_source, two_turns, {"page_size": 16}, False),
+        Fault(swap_after_the_next_launch, a_prompt_in_chunks, _CHUNKS, Seen.BY_HASH),
+        Fault(no_fence_on_the_source, a_prompt_in_chunks, _CHUNKS, Seen.BY_ORDER),
         Fault(
             no_fence_on_the_destination,
             a_slot_changes_hands_under_a_forward,
             {"page_size": 16, **slots(2)},
-            False,
+            Seen.BY_ORDER,
         ),
-        Fault(source_not_pinned, newcomers_want_the_slot_of_a_hit, slots(3), True),
-        Fault(cold_start_over_matched_kv, two_turns, {}, True),
-        Fault(publish_at_another_depth, two_turns, {}, True),
+        Fault(source_not_pinned, newcomers_want_the_slot_of_a_hit, slots(3), Seen.BY_GUARD),
+        Fault(cold_start_over_matched_kv, two_turns, {}, Seen.BY_GUARD),
+        Fault(publish_at_another_depth, two_turns, {}, Seen.BY_GUARD),
     )
 }

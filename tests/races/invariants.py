@@ -11,35 +11,40 @@ def check_books(scheduler):
     cache = scheduler.tree_cache
     allocator = scheduler.token_to_kv_pool_allocator.state_slots
     reqs = [req for held in scheduler.request_lists().values() for req in held]
-    runs = [req.gdn.run for req in reqs if req.kv.holds_kv]
+    core, index_of = cache.manager, lambda slot: int(cache.slots.indices[slot.id])
+    running = [req.gdn for req in reqs if req.kv.holds_kv]
     assert not any(req.kv.holds_mamba for req in scheduler.waiting_queue)
+    assert set(cache.requests.running) == set(running) >= set(core.admission.leaders)
 
-    sources = [op.source for step in cache.steps._unprocessed for op in step.ops]
-    pins = Counter(filter(None, sources + [run.source for run in runs]))
+    sources = [source for step in core.steps.unprocessed for source in step.sources]
+    pins = Counter(filter(None, sources + [request.source for request in running]))
     owned = {
-        Role.LIVE: [run.live for run in runs],
-        Role.RESERVED: [save.slot for run in runs for save in run.pending],
-        Role.CHECKPOINT: [entry.slot for entry in cache.checkpoints._entries.values()],
+        Role.LIVE: [request.live for request in running],
+        Role.RESERVED: [save.slot for request in running for save in request.pending],
+        Role.CHECKPOINT: [entry.slot for entry in core.catalog.entries.values()],
     }
     owned[Role.RESERVED] += [slot for slot in pins if slot.abandoned]
     for role, slots in owned.items():
         assert all(slot.role is role and slot.pins == pins[slot] for slot in slots), role
-        assert cache.pool.held[role] == cache.pool.counts()[role] == len(slots), role
-    assert cache.pool.pinned == len(pins)
+        assert core.ledger.held[role] == cache.slot_counts()[role] == len(slots), role
+    assert core.ledger.pinned == len(pins)
+    assert cache.slots.indices.keys() == core.ledger.slots.keys()
 
-    ids = {role: [int(slot.index) for slot in slots] for role, slots in owned.items()}
+    ids = {role: list(map(index_of, slots)) for role, slots in owned.items()}
     assert sorted(index for role in ids for index in ids[role]) == _taken(allocator)
     assert sorted(cache.all_mamba_values_flatten().tolist()) == sorted(ids[Role.CHECKPOINT])
     # Only a pin keeps a checkpoint from eviction, and every pin does.
     assert cache.mamba_protected_size() == sum(slot.role is Role.CHECKPOINT for slot in pins)
-    assert set(cache.prefilling.values()) <= set(runs)
 
 
 def check_checkpoints(cache, kv, states):
     """A node's checkpoint is the state after exactly the tokens on its path."""
-    for entry in cache.checkpoints._entries.values():
+    for entry in cache.manager.catalog.entries.values():
         path = cache.path_device_indices(entry.node)
-        if states[int(entry.slot.index)] != kv[int(path[-1])] or len(path) % cache.page_size:
+        if (
+            states[int(cache.slots.indices[entry.slot.id])] != kv[int(path[-1])]
+            or len(path) % cache.page_size
+        ):
             raise WrongState(f"the checkpoint at depth {len(path)} is not its path's state")
 
 

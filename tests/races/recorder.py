@@ -50,7 +50,7 @@ class Recorder:
 
     @contextmanager
     def attached(self):
-        model, worker = self._scheduler.model_worker, self._scheduler.tree_cache.worker
+        model, worker = self._scheduler.model_worker, self._scheduler.tree_cache.states
         table = self._scheduler.req_to_token_pool
         streams = {
             "wait_stream": lambda stream, other: self._wait(stream, self._record(other)),

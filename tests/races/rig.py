@@ -67,6 +67,7 @@ def open_rig(options=None, seed=0, checked=True, **flags):
 class Rig:
     def __init__(self, scheduler, model, checked):
         self.scheduler, self.cache, self.model = scheduler, scheduler.tree_cache, model
+        self.core = self.cache.manager
         self.calls, self.reqs, self.seen = [], [], Counter()
         self._checked = checked
         self._in_order, self._executed = Device(model.truth), 0
@@ -157,9 +158,14 @@ class Rig:
 
     def checkpoints(self):
         """The slot id of each checkpoint, with its depth on the tree, shallowest first."""
-        entries = self.cache.checkpoints._entries.values()
+        entries = self.core.catalog.entries.values()
         depth_of = lambda entry: len(self.cache.path_device_indices(entry.node))  # noqa: E731
-        return {int(entry.slot.index): depth_of(entry) for entry in sorted(entries, key=depth_of)}
+        return {
+            self.index_of(entry.slot): depth_of(entry) for entry in sorted(entries, key=depth_of)
+        }
+
+    def index_of(self, slot):
+        return int(self.cache.slots.indices[slot.id])
 
     def depths(self):
         return list(self.checkpoints().values())

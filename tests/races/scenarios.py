@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from tests.races.model import WORDS
-from tests.races.rig import SPECULATION, open_rig
+from tests.races.rig import SPECULATION, open_rig, slots
 
 LONGEST = 520
 
@@ -76,12 +76,12 @@ _SCRIPTS = st.lists(
 
 @st.composite
 def scenarios(draw, speculative=False, unified=False):
-    slots = draw(_one_of(6, 2, 3, 4, 9, 12, 40))
+    pool = draw(_one_of(6, 2, 3, 4, 9, 12, 40))
     flags = {
         "page_size": draw(_one_of(1, 16, 64)),
         "chunked_prefill_size": draw(_one_of(2048, 64, 128, 192, 256)),
-        "max_mamba_cache_size": slots,
-        "max_running_requests": min(slots, draw(_one_of(8, 2, 4))),
+        "max_mamba_cache_size": pool,
+        "max_running_requests": min(pool, draw(_one_of(8, 2, 4))),
         "max_total_tokens": draw(_one_of(4096, 896, 1280)),
         "context_length": 800,
         "schedule_conservativeness": draw(_one_of(1.0, 0.01)),
@@ -94,7 +94,7 @@ def scenarios(draw, speculative=False, unified=False):
         # Tokens and slots draw on one memory, so neither number is a limit of its own.
         flags |= {
             "enable_unified_memory": True,
-            "max_mamba_cache_size": min(slots, 4),
+            "max_mamba_cache_size": min(pool, 4),
             "max_running_requests": 8,
             "max_total_tokens": min(flags["max_total_tokens"], 1280),
         }
@@ -109,6 +109,17 @@ def scenarios(draw, speculative=False, unified=False):
         "max_waits": draw(_one_of(3, 0)),
     }
     return Scenario(flags, options, draw(st.integers(0, 1 << 16)), draw(_SCRIPTS))
+
+
+def eventful(speculative=False):
+    """One that mixes, restores, retracts and evicts, whatever Hypothesis happens to draw."""
+    flags = slots(4) | {"enable_mixed_chunk": True, "chunked_prefill_size": 128}
+    if speculative:
+        flags |= SPECULATION | {"mamba_track_interval": 64}
+    turn = Arrival(0, "after the reply", 100, 70, None, (None, None), None, 0)
+    return Scenario(
+        flags, {}, 0, [(turn, 6), (turn, 6), ("retract all", 1), ("drain", 0), (turn, 1)]
+    )
 
 
 def play(scenario, checked=True):

@@ -5,7 +5,7 @@ from hypothesis import Phase, given
 
 from sglang_gdn_cache.core.slots import StateError
 from tests.races.device import Device, WrongState
-from tests.races.faults import FAULTS, remove_guards
+from tests.races.faults import FAULTS, Seen, remove_guards
 from tests.races.rig import open_rig
 from tests.races.rules import Race, check_order
 from tests.races.scenarios import examples, play, scenarios
@@ -38,14 +38,14 @@ def test_a_forward_finds_the_wrong_hash(fault, monkeypatch):
             Device(rig.model.truth).run(rig.calls, seed)
 
 
-@faults(lambda fault: fault.guarded)
+@faults(lambda fault: fault.seen is Seen.BY_GUARD)
 def test_the_cache_stops_itself_before_a_wrong_answer(fault, monkeypatch):
     fault.plant(monkeypatch)
     with pytest.raises(StateError):
         serve(fault, checked=False)
 
 
-@faults(lambda fault: not fault.guarded)
+@faults(lambda fault: fault.seen is Seen.BY_ORDER)
 def test_a_missing_fence_passes_on_a_synchronous_device_but_breaks_the_rule(fault, monkeypatch):
     fault.plant(monkeypatch)
     rig = serve(fault, checked=False)
@@ -68,6 +68,5 @@ def test_random_traffic_finds_the_fault_unaided(fault, monkeypatch):
         for seed in range(4):
             Device(rig.model.truth).run(rig.calls, seed)
 
-    # In random traffic a late swap breaks the ledger's roles before any forward reads it.
-    with pytest.raises(StateError if fault is FAULTS["swap_after_the_next_launch"] else WrongState):
+    with pytest.raises(WrongState):
         search()

@@ -3,12 +3,12 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Skip
 from tests.races.calls import Forward
-from tests.races.scenarios import examples, play, scenarios
+from tests.races.scenarios import eventful, examples, play, scenarios
 
 UPSETS = {f"abort in {place}" for place in ("WAITING", "CHUNKED", "PREFILL_LAUNCHED", "DECODING")}
 
@@ -18,10 +18,11 @@ def explore(count, **kind):
     seen = Counter()
 
     @examples(count)
+    @example(eventful(**kind))
     @given(scenarios(**kind))
     def holds(scenario):
         rig = play(scenario)
-        stats = rig.cache.stats
+        stats = rig.core.stats
         seen.update(rig.seen + stats.saves + stats.skips)
         seen.update(restores=stats.restores, evictions=stats.evictions)
         seen.update(retractions=sum(req.retracted_stain for req in rig.reqs))

@@ -101,7 +101,7 @@ def test_counting_bytes_hits_as_much_as_sglangs_unified_memory(chat):
 
 def test_the_policy_prices_a_state_by_its_bytes_in_sglangs_unified_memory(chat, caches):
     replay(chat[:30], "gdn", TIGHT // 2, arena=True)
-    assert caches[0].policy._state_tokens == pytest.approx(3000, rel=0.01)
+    assert caches[0].slots.state_tokens == pytest.approx(3000, rel=0.01)
     assert caches[0].stats.evictions > 0
 
 
@@ -122,16 +122,17 @@ def test_under_pressure_the_policy_mirrors_the_tree_and_no_kv_is_orphaned(
     outcome = replay(chat, name, TIGHT)
     (cache,) = caches
     assert all(c <= request.reusable for c, request in zip(outcome.cached, chat, strict=True))
-    assert len(walks) < cache.stats.evictions / 10
+    assert len(walks) < cache.manager.stats.evictions / 10
     cache.tree_core.sanity_check([], [])
-    checkpoints = cache.policy.checkpoints
+    victims = cache.manager.victims
+    checkpoints = victims.policy.checkpoints
     assert len(checkpoints) == cache.mamba_evictable_size() > 0
     needed = {}
     for key, checkpoint in checkpoints.items():
-        *above, node = path = cache._path(key)
+        *above, node = path = cache.tree_core.collect_path_info([key])[0]
         parents = [checkpoints[n.node_id] for n in above if n.node_id in checkpoints]
         assert (checkpoint.depth, checkpoint.parent) == (node.path_end, [None, *parents][-1])
         needed |= {n.node_id: n.full_value_len for n in path}
-    while cache._stateless:
-        cache._prune(next(iter(cache._stateless)), dict.fromkeys(cache.tree_components, 0))
+    while victims.stateless:
+        victims.prune(next(iter(victims.stateless)))
     assert cache.token_to_kv_pool_allocator.used == sum(needed.values())

@@ -4,7 +4,6 @@ Since the record does not depend on what was kept, a policy cannot talk itself i
 ignoring a kind of checkpoint by evicting it early.
 """
 
-import zlib
 from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.prefix import fingerprint
 
 MAX_CLAIMS = 1 << 16
 WINDOW = 64
@@ -35,7 +35,7 @@ class Visit:
 
     def fingerprint(self, depth: int) -> int:
         """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        return depth << 32 | zlib.crc32(self.tokens[max(0, depth - WINDOW) : depth], self.namespace)
+        return fingerprint(self.tokens, max(0, depth - WINDOW), depth, self.namespace)
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.settings import BACKEND, ENABLE_FLAG, Settings
-from sglang_gdn_cache.engine.launch.version import require_supported_sglang
+from sglang_gdn_cache.engine.seams.version import SUPPORTED, installed_version, is_supported
 
 
 def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
@@ -61,6 +61,15 @@ def read_options(args: argparse.Namespace) -> None:
         if backend != BACKEND:
             raise ValueError(f"{settings.flag_of(option.name)} needs {ENABLE_FLAG}. Add it.")
         os.environ[settings.variable_of(option.name)] = str(value)
+
+
+def require_supported_sglang() -> None:
+    found = installed_version()
+    if not is_supported(found):
+        raise ValueError(
+            f"sglang-gdn-cache works with SGLang {SUPPORTED}, but {found} is installed. "
+            f"Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."
+        )
 
 
 def _parse(name: str, text: str) -> Any:

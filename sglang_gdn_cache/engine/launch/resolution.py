@@ -7,7 +7,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import modes, settings
-from sglang_gdn_cache.engine.launch.version import require_supported_sglang
+from sglang_gdn_cache.engine.launch.flags import require_supported_sglang
 
 REQUIRED = {
     # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.

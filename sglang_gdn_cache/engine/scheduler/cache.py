@@ -1,199 +1,216 @@
-"""The radix cache that SGLang's scheduler talks to."""
+"""The radix cache that SGLang's scheduler talks to. It passes each event on to the core."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import mamba_cache_chunk_size
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_memory,
+    get_schedule,
+    get_spec,
+    mamba_cache_chunk_size,
+    mamba_track_grid,
+    max_speculative_num_draft_tokens,
+)
 
-from sglang_gdn_cache.core.placement import Boundaries, Placement, Point, Prompt
-from sglang_gdn_cache.core.reasons import explain
+from sglang_gdn_cache.core.eviction import POLICIES
+from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.core.placement import Placement
+from sglang_gdn_cache.core.plan import Row
 from sglang_gdn_cache.core.slots import Role, StateError
-from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.core.steps import Speculation
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.frontend.hints import positions_of
-from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.frontend.report import meta_info_of
 from sglang_gdn_cache.engine.launch.settings import Settings
-from sglang_gdn_cache.engine.scheduler.callbacks import Callbacks
-from sglang_gdn_cache.engine.scheduler.checkpoints import Checkpoints
+from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
+from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.device import StateDevice
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
-from sglang_gdn_cache.engine.scheduler.evidence import Evidence
 from sglang_gdn_cache.engine.scheduler.fences import Fences
-from sglang_gdn_cache.engine.scheduler.pool import SlotPool
-from sglang_gdn_cache.engine.scheduler.records import Run, ticket_of
-from sglang_gdn_cache.engine.scheduler.steps import Steps
-from sglang_gdn_cache.engine.scheduler.worker import Copier, Worker
+from sglang_gdn_cache.engine.scheduler.metrics import Metrics
+from sglang_gdn_cache.engine.scheduler.requests import Requests
+from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
+from sglang_gdn_cache.engine.seams.shapes import (
+    Batch,
+    CacheParams,
+    MatchParams,
+    MatchResult,
+    Req,
+    Stream,
+)
 
 
-class GdnRadixCache(Callbacks, EvictingCache):
+class GdnRadixCache(EvictingCache):
     """SGLang's tree, with checkpoints saved by promotion and one slot per running request."""
 
-    def __init__(
-        self, params: Any, settings: Settings | None = None, placement: Placement | None = None
-    ) -> None:
-        self.settings = settings or Settings.from_environment()
-        self.placement = placement or Placement(
+    def __init__(self, params: CacheParams) -> None:
+        # With a cap of none per path, `evict_excess_path_states` drops any state that we expose.
+        with get_exec().mamba.override(mamba_path_state_cap=0):
+            super().__init__(params)
+        self.settings = settings = Settings.from_environment()
+        self.metrics: Metrics | None = None
+        self._reported_changes = -1
+        self.requests = Requests()
+        self.slots = PoolAllocator(self, self.requests)
+        self.states = StateDevice(self, self.requests, self.slots)
+        self.tree = RadixTree(
+            self,
+            self.requests,
+            self.slots,
+            insert=super().checkpoint_into_tree,
+            evict_leaf=self._evict_leaf_unseen,
+            freed=lambda slot: self.manager.freed(slot),
+        )
+        placement = Placement(
             page=params.page_size,
             snapshot_interval=mamba_cache_chunk_size(),
-            tail_tokens=self.settings.tail_tokens,
-            split_tokens=self.settings.split_tokens,
-            chunk_tokens=self.settings.chunk_tokens,
+            tail_tokens=settings.tail_tokens,
+            split_tokens=settings.split_tokens,
+            chunk_tokens=settings.chunk_tokens,
         )
-        self.stats = Stats()
-        self.markers: Markers | None = None
-        self.metrics: Any = None
-        self.worker = Worker(params.req_to_token_pool, params.token_to_kv_pool_allocator)
-        self._locks_skip_state = False
-        super().__init__(params, self.settings.eviction)
-        self._forget_slots()
-
-    def attach(self, restorer: Copier, fences: Fences) -> None:
-        """Give the slots their tensors and streams. Without them only the books are kept."""
-        self.worker.restorer, self.worker.fences = restorer, fences
+        speculation = None
+        if get_spec().speculative_algorithm:
+            interval = mamba_track_grid(params.page_size)
+            speculation = Speculation(max_speculative_num_draft_tokens(), interval)
+        self.manager = Manager(
+            self.tree,
+            self.slots,
+            self.states,
+            placement,
+            POLICIES[settings.eviction],
+            settings.max_waits,
+            speculation,
+        )
+        self._own_the_checkpoints()
 
     def reset(self) -> None:
         super().reset()
-        if hasattr(self, "pool"):
-            self._forget_slots()
+        if hasattr(self, "manager"):  # SGLang's constructor resets too.
+            self.tree.clear()
+            self.slots.indices.clear()
+            self.manager.flush()
+            self._reported_changes = -1
 
     @property
     def has_pinned_device_slots(self) -> bool:
         """Makes SGLang's admission count slots."""
         return True
 
-    def match_prefix(self, params: Any) -> Any:
+    def match_prefix(self, params: MatchParams) -> MatchResult:
         result = super().match_prefix(params)
         if params.cow_mamba and params.req is not None:
-            ticket = ticket_of(params.req)
-            ticket.kv_matched, ticket.match_limit = result.full_kv_hit_length, len(params.key)
+            request = self.requests.of(params.req)
+            request.kv_matched, request.match_limit = result.full_kv_hit_length, len(params.key)
         return result
 
-    def points_for(self, req: Any, restored: int) -> list[Point]:
-        """The checkpoints that `req` should leave, if it starts from depth `restored`."""
-        if not _may_save(req):
-            return []
-        ticket = ticket_of(req)
-        if ticket.boundaries is None:
-            markers = self.markers
-            ticket.boundaries = markers.find(req.origin_input_ids) if markers else Boundaries()
-        shared = max(ticket.kv_matched, ticket.shared)
-        return self.placement.points(
-            Prompt(
-                len(req.origin_input_ids), restored, shared, ticket.boundaries, positions_of(req)
-            )
-        )
-
-    def share(self, req: Any, depth: int) -> None:
-        """Tell a prefill under way that another request waits for its first `depth` tokens."""
-        ticket, run = ticket_of(req), self.prefilling[req]
-        if depth > run.launched_to and (ticket.shared <= run.launched_to or depth < ticket.shared):
-            ticket.shared = depth
-            run.points = self.points_for(req, run.launched_to)
-
-    def admit(self, req: Any, take_over: bool = False) -> None:
-        """Start the run of a request whose match is locked. Pins, or takes over, its hit."""
-        depth, kv = req.prefix_len, req.kv
-        length = len(req.full_untruncated_fill_ids)
-        run = Run(length, self.points_for(req, depth), _may_save(req), depth, depth, depth)
-        if not req.retracted_stain:
-            self._report(req)
-            self.note_admitted(req)
+    def admit(self, req: Req, take_over: bool) -> None:
+        """Start a request whose match is locked."""
+        request, depth, kv = self.requests.of(req), req.prefix_len, req.kv
+        self.requests.running[request] = req
+        hit = None
         if depth and kv.mamba_cow_src_index is not None:
-            run.source = self.checkpoints.at(req)
-            if not take_over:
-                self.pool.pin_on(run.source, req.last_node)
-        elif depth:
-            if not kv.holds_mamba or kv.mamba_needs_clear:
-                raise StateError(f"request {req.rid} matched {depth} tokens that have no state")
-            # The host tier is filling the request's own slot.
-            run.live = self.pool.adopt(kv.mamba_pool_idx, Role.LIVE)
-            run.live.warm, run.live.depth = True, depth
-        held, req.lock = req.lock, self.lock(req.last_node, (ComponentType.MAMBA,))
+            index = self.tree_core.get_component_device_value(req.last_node, STATE)
+            hit = None if index is None else self.slots.id_of(index)
+            has_state = hit is not None
+        else:
+            has_state = not depth or (kv.holds_mamba and not kv.mamba_needs_clear)
+        if not has_state:
+            raise StateError(f"request {req.rid} matched {depth} tokens that have no state")
+        if not req.retracted_stain:
+            kv_matched, restored, reason = self.manager.explain(request, depth)
+            report = {"kv_matched": kv_matched, "restored": restored, "reason": reason.value}
+            vars(req)["gdn_report"] = report
+        held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
         self.unlock(held)
-        if take_over and run.source is not None:
-            self.checkpoints.take_over(run.source)
-            run.live, run.source = run.source, None
-            kv.mamba_pool_idx = run.live.index[0]
+        self.manager.admit(request, depth, hit, take_over)
+        if take_over and request.live is not None:
+            kv.mamba_pool_idx = self.slots.indices[request.live.id][0]
         kv.mamba_cow_src_index = None
-        ticket_of(req).run = run
-        if run.may_save:
-            self.prefilling[req] = run
 
-    def checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
-        run: Run = req.gdn.run
-        if not run.may_save:
-            return
-        self.steps.publish(req, run, up_to)
-        run.published_to = up_to
-        if up_to >= run.prompt_length:
-            self.prefilling.pop(req, None)
-        if req.finished():
-            self.steps.promote_last_state(req, run, up_to)
-            depth = up_to // self.page_size * self.page_size
-            if depth > req.kv.cache_protected_len:
-                # KV without a state serves no hit, but shows the next request what it shares.
-                self.insert_request(req, depth)
+    def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
+        self.manager.computed(self.requests.of(req), up_to, req.finished())
 
-    def insert_request(self, req: Any, depth: int) -> None:
-        """SGLang's insert of `req`'s first `depth` tokens, with whatever state is on offer."""
-        self._locks_skip_state = True
-        try:
-            super().checkpoint_into_tree(req, up_to=depth)
-        finally:
-            self._locks_skip_state = False
-
-    def lock(self, node_id: int, skip_lock_components: Sequence[Any] = ()) -> Any:
-        """A request's own lock covers its KV alone; only a pin keeps a checkpoint."""
-        if self._locks_skip_state:
-            skip_lock_components = (ComponentType.MAMBA,)
-        return super().lock(node_id, skip_lock_components)
-
-    def lease_checkpoint_state_slots(self, reqs: Sequence[Any]) -> AbstractContextManager[None]:
+    def lease_checkpoint_state_slots(self, reqs: Sequence[Req]) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def on_release(self, req: Any, *, checkpointed: bool) -> None:
-        ticket = ticket_of(req)
-        self.prefilling.pop(req, None)
-        if ticket.run is not None:
-            self.steps.release(req, ticket.run)
-        ticket.run = req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None
+    def on_release(self, req: Req, *, checkpointed: bool) -> None:
+        if (request := getattr(req, "gdn", None)) is not None:
+            self.manager.release(request)
+            self.requests.running.pop(request, None)
+        req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None
         req.kv.mamba_needs_clear = False
 
+    def slot_counts(self) -> dict[str, int]:
+        held = self.manager.ledger.held
+        return {
+            Role.FREE: self.token_to_kv_pool_allocator.state_slots.available_size(),
+            Role.LIVE: held[Role.LIVE],
+            Role.RESERVED: held[Role.RESERVED],
+            # The tree also holds checkpoints that the host tier loaded and nobody has hit yet.
+            Role.CHECKPOINT: self.mamba_evictable_size() + self.mamba_protected_size(),
+        }
+
     def report_metrics(self) -> None:
-        if self.metrics is not None and self.pool.changed:
-            self.pool.changed = False
-            self.metrics.update(self.stats, self.pool.counts())
+        if self.metrics is not None and self.manager.ledger.changes != self._reported_changes:
+            self._reported_changes = self.manager.ledger.changes
+            self.metrics.update(self.manager.stats, self.slot_counts())
 
-    def _report(self, req: Any) -> None:
-        ticket, restored = ticket_of(req), req.prefix_len
-        kv_matched = max(ticket.kv_matched, restored)
-        loss = self.evidence.deepest(req, restored, ticket.match_limit)
-        reason, lost = explain(kv_matched, restored, loss, self.placement.slack)
-        req.gdn_report = {"kv_matched": kv_matched, "restored": restored, "reason": reason.value}
-        self.stats.requests[reason] += 1
-        self.stats.tokens_lost[reason] += lost
-        self.stats.tokens_restored += restored
+    # A patched SGLang makes the calls below itself. On a stock one, `hooks` makes them.
 
-    def _forget_slots(self) -> None:
-        self.pool = SlotPool(self)
-        self.evidence = Evidence()
-        self.checkpoints = Checkpoints(self)
-        self.steps = Steps(self)
-        self.prefilling: dict[Any, Run] = {}
-        """Requests whose prompt is not yet all published, oldest first."""
+    def get_prefill_adder_class(self) -> type:
+        return GdnPrefillAdder
+
+    def attach_streams(self, schedule_stream: Stream, forward_stream: Stream) -> None:
+        transfers = []
+        if self.cache_controller is not None:
+            engine = self.cache_controller.l2_transfer_engine
+            transfers = [
+                engine.device_to_host_stream,
+                engine.fenced_device_to_host_stream,
+                engine.host_to_device_stream,
+            ]
+        self.states.fences = Fences(
+            schedule_stream,
+            forward_stream if get_schedule().launches_before_result else schedule_stream,
+            transfers,
+            slots_move=get_memory().enable_unified_memory,
+        )
+
+    def before_launch(self, batch: Batch) -> None:
+        # SGLang would clear a new slot on the forward stream, after our restore had filled it.
+        batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None
+        batch.mamba_clear_indices = None
+        self.states.batch = batch
+        requests = self.requests.of_running(batch.reqs)
+        if batch.forward_mode.is_decode():
+            self.manager.steps.decode(requests)
+        else:
+            # The idle batch of a data-parallel rank has no lengths.
+            spans = zip(requests, batch.prefix_lens or (), batch.extend_lens or (), strict=True)
+            self.manager.steps.prefill([Row(each, start, start + n) for each, start, n in spans])
+
+    def after_launch(self, batch: Batch) -> None:
+        self.manager.steps.launched()
+
+    def before_result(self, batch: Batch) -> None:
+        self.manager.steps.before_result()
+
+    def after_result(self, batch: Batch) -> None:
+        self.manager.steps.processed()
+        self.report_metrics()
+
+    def request_meta_info(self, req: Req) -> object:
+        return meta_info_of(req)
+
+    def _own_the_checkpoints(self) -> None:
+        tree = self.tree
         if seams.patched():
-            self.set_state_checkpoint_owner(self.checkpoints)
+            self.set_state_checkpoint_owner(tree)  # type: ignore[attr-defined]
             return
         # The kernels keep their snapshot paths, but a new row takes no tracking slots.
         self.req_to_token_pool.enable_mamba_extra_buffer = False
         # Wrapping the instance keeps the Rust tree core, which a component class would not.
-        component = self.components[ComponentType.MAMBA]
-        component.prepare_for_caching_req = self.checkpoints.prepare_for_caching_req
-        component.cleanup_after_caching_req = self.checkpoints.cleanup_after_caching_req
-        component._free_mamba_value = self.checkpoints.freed_by_tree
-
-
-def _may_save(req: Any) -> bool:
-    """False for requests whose state their token ids alone do not determine."""
-    return not req.skip_radix_cache_insert and req.bidir_prefix_len < 0 and req.beam_group is None
+        component = self.components[STATE]
+        component.prepare_for_caching_req = tree.prepare_for_caching_req
+        component.cleanup_after_caching_req = tree.cleanup_after_caching_req
+        component._free_mamba_value = tree.freed_by_tree

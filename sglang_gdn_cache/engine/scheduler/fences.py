@@ -1,7 +1,8 @@
 """Ordering between the schedule stream and the streams that also touch slots."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from sglang_gdn_cache.engine.seams.shapes import Stream
 
 
 class Fences:
@@ -13,9 +14,9 @@ class Fences:
 
     def __init__(
         self,
-        schedule_stream: Any = None,
-        forward_stream: Any = None,
-        transfer_streams: Sequence[Any] = (),
+        schedule_stream: Stream | None = None,
+        forward_stream: Stream | None = None,
+        transfer_streams: Sequence[Stream] = (),
         slots_move: bool = False,
     ) -> None:
         self._schedule = schedule_stream
@@ -32,7 +33,7 @@ class Fences:
             self.launched if self._slots_move else max(source_writer, destination_writer)
         )
         for stream in self._transfers:
-            self._schedule.wait_stream(stream)
+            self._wait_on(stream)
 
     def before_publish(self, writer: int) -> None:
         """Order the host tier's backup of a new checkpoint behind the forward that writes it."""
@@ -40,5 +41,9 @@ class Fences:
             self._wait_for(writer)
 
     def _wait_for(self, step: int) -> None:
-        if step > self.processed and self._schedule is not self._forward:
-            self._schedule.wait_stream(self._forward)
+        if step > self.processed:
+            self._wait_on(self._forward)
+
+    def _wait_on(self, stream: Stream | None) -> None:
+        if self._schedule is not None and stream is not None and stream is not self._schedule:
+            self._schedule.wait_stream(stream)

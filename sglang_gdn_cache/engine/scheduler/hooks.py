@@ -4,38 +4,35 @@ Each passes straight through for any cache but ours.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from sglang.srt.managers.schedule_batch import _MambaRadixCacheV2TrackEntry
 
 from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.scheduler import pool
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.seams.shapes import Batch, Req, ScanKernel, Scheduler
 
-Original = Callable[..., Any]
+Original = Callable[..., object]
 
 _NO_TRACKING = _MambaRadixCacheV2TrackEntry(track_mask=False, track_position=-1, track_seqlen=-1)
 
 
-def slots_per_request(original: Original, sizer: Any) -> Any:
-    return pool.slots_per_request() if settings.enabled() else original(sizer)
-
-
-def prefill_adder_class(original: Original, scheduler: Any) -> Any:
+def prefill_adder_class(original: Original, scheduler: Scheduler) -> object:
     if isinstance(scheduler.tree_cache, GdnRadixCache):
         return scheduler.tree_cache.get_prefill_adder_class()
     return original(scheduler)
 
 
-def no_tracking(original: Original, batch: Any, req: Any) -> Any:
+def no_tracking(original: Original, batch: Batch, req: Req) -> object:
     return _NO_TRACKING if isinstance(batch.tree_cache, GdnRadixCache) else original(batch, req)
 
 
-def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+def run_batch(
+    original: Original, scheduler: Scheduler, batch: Batch, *args: object, **kwargs: object
+) -> object:
     cache = scheduler.tree_cache
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, *args, **kwargs)
-    if not cache.worker.fences.launched:
+    if not cache.states.fences.launched:
         # The schedule stream is final only once the loop runs.
         cache.attach_streams(scheduler.schedule_stream, scheduler.forward_stream)
     cache.before_launch(batch)
@@ -44,7 +41,9 @@ def run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwar
     return result
 
 
-def process_batch_result(original: Original, scheduler: Any, batch: Any, result: Any) -> Any:
+def process_batch_result(
+    original: Original, scheduler: Scheduler, batch: Batch, result: object
+) -> object:
     cache = scheduler.tree_cache
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, result)
@@ -54,5 +53,5 @@ def process_batch_result(original: Original, scheduler: Any, batch: Any, result:
     return outcome
 
 
-def exact_snapshots(original: Original, kernel: Any) -> Any:
+def exact_snapshots(original: Original, kernel: ScanKernel) -> object:
     return kernel.supports_track_state_snapshot if settings.enabled() else original(kernel)

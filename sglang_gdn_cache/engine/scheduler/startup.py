@@ -10,7 +10,6 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
-from sglang_gdn_cache.engine.scheduler.fences import Fences
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.kernels import Restorer
 
@@ -30,8 +29,8 @@ def build_cache(ctx: Any) -> GdnRadixCache:
     cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=GdnRadixCache)
     state = allocator.state.pool.mamba_cache
     restorer = Restorer([*state.conv, state.temporal])
-    cache.attach(restorer, Fences())
-    cache.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    cache.states.restorer = restorer
+    cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
     running = ctx.tp_worker.model_runner.max_running_requests
@@ -44,7 +43,7 @@ def build_cache(ctx: Any) -> GdnRadixCache:
         "memory shared with KV" if get_memory().enable_unified_memory else "a pool of their own",
         running,
         cache.page_size,
-        cache.settings.eviction if cache.follows_policy else "SGLang's own (host tier)",
+        cache.settings.eviction if cache.tree.follows_policy else "SGLang's own (host tier)",
     )
     return cache
 

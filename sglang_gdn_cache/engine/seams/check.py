@@ -1,4 +1,4 @@
-"""Compares the table with the SGLang that is installed.
+"""Compares the table and the shapes with the SGLang that is installed.
 
 It sees names and parameters. A change of meaning shows only in the live tests.
 """
@@ -6,18 +6,34 @@ It sees names and parameters. A change of meaning shows only in the live tests.
 import dis
 import inspect
 import itertools
-from typing import Any
+import re
+from collections.abc import Callable
 
-from sglang_gdn_cache.engine.launch.version import SUPPORTED
 from sglang_gdn_cache.engine.seams.route import locate, patched
+from sglang_gdn_cache.engine.seams.shapes import SHAPES
 from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, SEAMS
+from sglang_gdn_cache.engine.seams.version import SUPPORTED
+
+_TAKES = "takes "
 
 
 def expected() -> dict[str, str]:
     """The signature of each name that the package relies on, on the route in use."""
     if patched():
-        return {seam.target: seam.signature for seam in SEAMS if not seam.points} | POINTS
-    return {seam.target: seam.signature for seam in SEAMS}
+        return _used() | {s.target: s.signature for s in SEAMS if not s.points} | POINTS
+    return _used() | {seam.target: seam.signature for seam in SEAMS}
+
+
+def _used() -> dict[str, str]:
+    """The members of each shape. A method must take the call that its shape describes."""
+    used: dict[str, str] = {}
+    for protocol, classes in SHAPES.items():
+        members = dict.fromkeys(protocol.__annotations__, FIELD)
+        for name, member in vars(protocol).items():
+            if inspect.isfunction(member) and member.__module__ == protocol.__module__:
+                members[name] = _TAKES + signature_of(member)
+        used |= {f"{cls}.{name}": shape for cls in classes for name, shape in members.items()}
+    return used
 
 
 def mismatch(target: str, signature: str) -> str | None:
@@ -33,7 +49,18 @@ def mismatch(target: str, signature: str) -> str | None:
         return "is missing"
     member = getattr(member, "__func__", member)
     found = signature_of(member) if callable(member) else FIELD
+    if signature.startswith(_TAKES):
+        fits = callable(member) and _takes(member, signature)
+        return None if fits else f"is {found}, not one that {signature}"
     return None if found == signature else f"is {found}, not {signature}"
+
+
+def _takes(function: Callable[..., object], signature: str) -> bool:
+    """Whether `function` begins with the parameters of `signature`, and needs no others."""
+    ours = re.findall(r"\w+", signature.removeprefix(_TAKES))
+    theirs = list(inspect.signature(function).parameters.values())
+    optional = (p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in theirs[len(ours) :])
+    return [p.name for p in theirs[: len(ours)]] == ours and all(optional)
 
 
 def mismatches() -> list[str]:
@@ -51,7 +78,7 @@ def require_match() -> None:
         )
 
 
-def signature_of(function: Any) -> str:
+def signature_of(function: Callable[..., object]) -> str:
     """The parameters, without annotations. A bare `=` marks one that has a default."""
     bare = [
         p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None)
@@ -60,7 +87,7 @@ def signature_of(function: Any) -> str:
     return str(inspect.Signature(bare)).replace("=None", "=")
 
 
-def _has_field(owner: Any, name: str) -> bool:
+def _has_field(owner: type, name: str) -> bool:
     return any(
         name in vars(cls)
         or name in vars(cls).get("__annotations__", ())
@@ -69,7 +96,7 @@ def _has_field(owner: Any, name: str) -> bool:
     )
 
 
-def _assigns(member: Any, name: str) -> bool:
+def _assigns(member: object, name: str) -> bool:
     """Whether `member` is a method that sets `self.<name>`, as most constructors do."""
     function = inspect.unwrap(member) if inspect.isfunction(member) else None
     if not inspect.isfunction(function) or name not in function.__code__.co_names:

@@ -22,7 +22,7 @@ def patched() -> bool:
 
 
 def install(seams: Iterable[Seam] = SEAMS) -> None:
-    """Wrap each target that has a hook, once. On a patched SGLang, do nothing."""
+    """Wrap each target that has a hook, once. A patched SGLang needs none that has a point."""
     for seam in _to_wrap(seams):
         if seam in _wrappers:
             continue
@@ -46,7 +46,7 @@ def locate(target: str) -> tuple[Any, str]:
 
 
 def _to_wrap(seams: Iterable[Seam]) -> list[Seam]:
-    return [] if patched() else [seam for seam in seams if seam.hook]
+    return [seam for seam in seams if seam.hook and not (patched() and seam.points)]
 
 
 def _in_force(seam: Seam) -> bool:

@@ -123,7 +123,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv_cache_configurator.KVCacheConfigurator._calculate_mamba_ratio",
         "(self)",
-        hook="scheduler.hooks:slots_per_request",
+        hook="launch.sizing:in_place_of_stocks",
         why="Sizes separate pools by the slots that a request really holds.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -131,7 +131,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv.state_policy.StateSlotStrategy.slots_per_request",
         "(self)",
-        hook="scheduler.hooks:slots_per_request",
+        hook="launch.sizing:in_place_of_stocks",
         why="The same for unified memory.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -342,7 +342,6 @@ _ON_BOTH_ROUTES = (
             "inc_lock_ref": "(self, node_id, skip_lock_components=)",
             "dec_lock_ref": "(self, node_id, params, skip_swa=)",
             "_apply_cache_action": "(self, action)",
-            "_drain_device_frees": "(self, device_frees)",
             "_evict_device_leaf": "(self, node_id, tracker)",
             "_evict_components": "(self, request_by_type, tracker, *, demand=, satisfied=)",
         },

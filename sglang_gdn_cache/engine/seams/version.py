@@ -2,8 +2,6 @@
 
 from packaging.version import Version
 
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
-
 SUPPORTED = "1.0.1"
 
 
@@ -17,12 +15,3 @@ def installed_version() -> str:
 def is_supported(version: str) -> bool:
     """A local suffix, as in a fork's 1.0.1+gdn, makes no difference."""
     return Version(version).public == SUPPORTED
-
-
-def require_supported_sglang() -> None:
-    found = installed_version()
-    if not is_supported(found):
-        raise ValueError(
-            f"sglang-gdn-cache works with SGLang {SUPPORTED}, but {found} is installed. "
-            f"Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."
-        )

@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_gdn_cache.core.ops import Action, Op, op_for
+from sglang_gdn_cache.core.plan import needs_fill
 from sglang_gdn_cache.core.slots import Role, Slot, StateError
 
 COLD = Slot(1, Role.LIVE, writer=4)
@@ -9,15 +9,12 @@ SAVED = Slot(3, Role.CHECKPOINT, warm=True, depth=64)
 
 
 def test_a_warm_slot_continues():
-    assert op_for(5, WARM, None, 64) == Op(Action.CONTINUE, 5, WARM)
+    assert not needs_fill(WARM, None, 64)
 
 
-def test_a_cold_slot_with_a_prefix_is_restored_behind_its_previous_writer():
-    assert op_for(5, COLD, SAVED, 64) == Op(Action.RESTORE, 5, COLD, SAVED, previous_writer=4)
-
-
-def test_a_cold_slot_with_no_prefix_is_cleared_behind_its_previous_writer():
-    assert op_for(5, COLD, None, 0) == Op(Action.START_COLD, 5, COLD, None, previous_writer=4)
+def test_a_cold_slot_is_filled_from_its_source_or_with_zeros():
+    assert needs_fill(COLD, SAVED, 64)
+    assert needs_fill(COLD, None, 0)
 
 
 @pytest.mark.parametrize(
@@ -34,4 +31,4 @@ def test_a_cold_slot_with_no_prefix_is_cleared_behind_its_previous_writer():
 )
 def test_a_row_without_its_own_state_is_an_error(live, source, depth):
     with pytest.raises(StateError, match=f"from depth {depth}"):
-        op_for(5, live, source, depth)
+        needs_fill(live, source, depth)

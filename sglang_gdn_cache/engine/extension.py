@@ -23,7 +23,7 @@ class GdnExtension(RadixCacheExtension):
         flags.read_options(args)
 
     def state_slots_per_request(self) -> int:
-        from sglang_gdn_cache.engine.scheduler.pool import slots_per_request
+        from sglang_gdn_cache.engine.launch.sizing import slots_per_request
 
         return slots_per_request()
 

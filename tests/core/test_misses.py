@@ -1,21 +1,18 @@
 """The records that let a miss name its reason."""
 
 from array import array
-from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
+from sglang_gdn_cache.core.misses import Evidence, trace_of
 from sglang_gdn_cache.core.reasons import Loss, Reason
-from sglang_gdn_cache.engine.scheduler.evidence import Evidence, trace_of
-from tests.races.rig import open_rig, slots, text
+from sglang_gdn_cache.core.request import Request
+from tests.core.world import text
 
 
 def request(tokens, salt=None):
-    return SimpleNamespace(
-        full_untruncated_fill_ids=array("q", tokens), extra_key=None, cache_salt=salt
-    )
+    return Request("", array("q", tokens), len(tokens), (None, salt))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -48,24 +45,3 @@ def test_the_oldest_records_make_room():
     for req in reqs:
         evidence.record(trace_of(req, 64), Reason.EVICTED)
     assert [bool(evidence.deepest(req, 0, 99)) for req in reqs] == [False] * 2 + [True] * 4
-
-
-def test_a_report_tells_a_new_prompt_from_a_hit_and_from_an_unsaved_branch():
-    with open_rig() as rig:
-        assert rig.report(text(600)) == (0, 0, "new_prompt")
-        assert rig.report(text(600)) == (599, 576, "hit")
-        assert rig.report(text(300) + text(50, seed=1)) == (300, 0, "not_checkpointed")
-
-
-def test_a_report_names_an_eviction_that_took_the_kv_too():
-    with open_rig() as rig:
-        rig.ask(text(600))
-        rig.cache.evict(EvictParams(num_tokens=600))
-        assert rig.report(text(600)) == (0, 0, "evicted")
-
-
-def test_a_report_names_a_skipped_save():
-    with open_rig(page_size=16, **slots(2)) as rig:
-        rig.submit(text(600, seed=1))
-        rig.ask(text(600))
-        assert rig.report(text(600)) == (592, 0, "save_skipped")

@@ -1,0 +1,118 @@
+"""The checkpoints, by tree node: how each comes, is pinned and leaves."""
+
+from dataclasses import dataclass
+
+from sglang_gdn_cache.core.misses import Evidence, trace_of
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.ports import Tree
+from sglang_gdn_cache.core.prefix import Prefix
+from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.request import Request, Save, Trace
+from sglang_gdn_cache.core.slots import Ledger, Node, Slot, SlotId, StateError
+from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.core.victims import Victims
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    node: Node
+    slot: Slot
+    trace: Trace
+
+
+class Catalog:
+    """It alone tells `Victims` which checkpoints there are, and locks a node for a pin."""
+
+    def __init__(
+        self, tree: Tree, ledger: Ledger, victims: Victims, evidence: Evidence, stats: Stats
+    ) -> None:
+        self._tree, self._ledger, self._victims = tree, ledger, victims
+        self._evidence, self._stats = evidence, stats
+        self.entries: dict[Node, Entry] = {}
+        self._by_prefix: dict[Prefix, Entry] = {}
+        self._taken_over: Entry | None = None
+        self._superseded: Entry | None = None
+
+    def has(self, prefix: Prefix) -> bool:
+        return prefix in self._by_prefix
+
+    def hit(self, request: Request, depth: int, slot_id: SlotId) -> Slot:
+        """The checkpoint that `request` matched, which the tree holds in `slot_id`."""
+        node = self._tree.node_of(request)
+        if (entry := self.entries.get(node)) is None:
+            # The host tier brought it back, into a slot of its own choosing.
+            slot = self._ledger.adopt_loaded(slot_id, depth, node)
+            entry = self._enter(node, slot, trace_of(request, depth))
+        if entry.slot.id != slot_id:
+            raise StateError(f"request {request.name} matched a state that is not its node's")
+        request.begins_with(entry.trace.prefix)
+        return entry.slot
+
+    def pin(self, slot: Slot) -> None:
+        """Keep the source of a restore: a checkpoint, or a frozen slot that may become one."""
+        if not slot.pins and slot.node is not None:
+            self._tree.lock(slot.node)
+        self._ledger.pin(slot)
+
+    def unpin(self, slot: Slot) -> None:
+        node = slot.node
+        self._ledger.unpin(slot)
+        if not slot.pins and node is not None:
+            self._tree.unlock(node)
+
+    def publish(self, request: Request, save: Save, depth: int) -> None:
+        """Hand a frozen slot to the node for the request's first `depth` tokens, or free it."""
+        slot = save.slot
+        self._check_key(slot, depth)
+        node = self._tree.insert(request, depth, slot.id)
+        if node is None:
+            self._stats.skips[Skip.EXISTS] += 1
+            self._ledger.release(slot)
+            return
+        self._ledger.publish(slot, node)
+        if slot.pins:
+            self._tree.lock(node)
+        entry = self._enter(node, slot, save.trace or trace_of(request, depth))
+        self._stats.saves[save.place] += 1
+        self._victims.added(request, node, depth, save.place)
+        if save.place is Place.REPLY:
+            if request.reply_checkpoint in self._by_prefix:
+                self._supersede(self._by_prefix[request.reply_checkpoint], node)
+            request.reply_checkpoint = entry.trace.prefix
+
+    def take_over(self, slot: Slot) -> None:
+        """Take `slot`, the only evictable checkpoint, off its node and make it live."""
+        assert slot.node is not None
+        self._taken_over = self.entries[slot.node]
+        self._tree.evict_a_state()
+        self._taken_over = None
+        if slot.node in self.entries:
+            raise StateError("the tree kept a checkpoint that a request was admitted to take over")
+        self._ledger.take_over(slot)
+
+    def freed(self, slot: Slot) -> None:
+        """The tree has let a checkpoint go."""
+        assert slot.node is not None
+        entry = self.entries.pop(slot.node)
+        self._by_prefix.pop(entry.trace.prefix, None)
+        self._victims.removed(entry.node)
+        if entry is not self._superseded:
+            self._evidence.record(entry.trace, Reason.EVICTED)
+            self._stats.evictions += 1
+        if entry is not self._taken_over:
+            self._ledger.release(slot)
+
+    def _check_key(self, slot: Slot, depth: int) -> None:
+        """The one door into the tree: a state enters only under a key of its own depth."""
+        if not slot.warm or slot.depth != depth:
+            raise StateError(f"a state of depth {slot.depth} was keyed by {depth} tokens")
+
+    def _enter(self, node: Node, slot: Slot, trace: Trace) -> Entry:
+        entry = self.entries[node] = self._by_prefix[trace.prefix] = Entry(node, slot, trace)
+        return entry
+
+    def _supersede(self, entry: Entry, successor: Node) -> None:
+        if not entry.slot.pins:
+            self._superseded = entry
+            self._victims.drop(entry.node, successor)
+            self._superseded = None

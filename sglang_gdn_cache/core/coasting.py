@@ -1,0 +1,44 @@
+"""Decoding rows that only continue. Their steps are counted for all at once, not row by row."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import filterfalse
+
+from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.core.slots import Ledger
+
+
+class Coasting:
+    """A coasting slot's `depth` and `writer` lag. `settle` its request before reading them."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._decodes = 0
+        self._writer = 0
+        self._rows: dict[Request, int] = {}
+        """The count of decodes at which each request's live slot was up to date."""
+        self._due: defaultdict[int, list[Request]] = defaultdict(list)
+
+    def add(self, request: Request, wake_after: int | None) -> None:
+        """Let `request` coast, until the decode that is `wake_after` from now, if one is given."""
+        self._rows[request] = self._decodes
+        if wake_after is not None:
+            self._due[self._decodes + wake_after].append(request)
+
+    def decode(self, requests: Sequence[Request], step: int) -> list[Request]:
+        """Count a decode step. Returns the requests that it leaves to the caller, in order."""
+        for request in self._due.pop(self._decodes + 1, ()):
+            self.settle(request)
+        others = list(filterfalse(self._rows.__contains__, requests))
+        if len(requests) - len(others) < len(self._rows):
+            for request in self._rows.keys() - requests:
+                self.settle(request)
+        self._decodes, self._writer = self._decodes + 1, step
+        return others
+
+    def settle(self, request: Request) -> None:
+        """Bring the live slot of `request` up to date, and end its coasting."""
+        if behind := self._decodes - self._rows.pop(request, self._decodes):
+            live = request.live
+            assert live is not None and live.depth is not None
+            self._ledger.write(live, live.depth + behind, self._writer)

@@ -1,0 +1,125 @@
+"""The cache's state, and a request's way through it: admit, compute, release."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sglang_gdn_cache.core.admission import Admission
+from sglang_gdn_cache.core.catalog import Catalog
+from sglang_gdn_cache.core.eviction import Policy
+from sglang_gdn_cache.core.misses import Evidence
+from sglang_gdn_cache.core.placement import Placement
+from sglang_gdn_cache.core.ports import Allocator, Device, Tree
+from sglang_gdn_cache.core.reasons import Reason, explain
+from sglang_gdn_cache.core.request import Phase, Request
+from sglang_gdn_cache.core.slots import Ledger, SlotId
+from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.core.steps import Speculation, Steps
+from sglang_gdn_cache.core.victims import Victims
+
+
+class Report(NamedTuple):
+    kv_matched: int
+    restored: int
+    reason: Reason
+
+
+class Manager:
+    """It calls downward, and nothing in `core/` calls it. `steps` takes each batch."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        allocator: Allocator,
+        device: Device,
+        placement: Placement,
+        new_policy: Callable[[float], Policy],
+        max_waits: int,
+        speculation: Speculation | None = None,
+    ) -> None:
+        self._tree, self._allocator, self._device = tree, allocator, device
+        self._new_policy, self._max_waits, self._speculation = new_policy, max_waits, speculation
+        self.placement = placement
+        self.stats = Stats()
+        self._start_empty(steps_so_far=0)
+
+    def flush(self) -> None:
+        """The tree and the pool have been emptied, while no request ran."""
+        self._start_empty(self.steps.count)
+
+    def explain(self, request: Request, restored: int) -> Report:
+        """Count a request's first admission, and say why it starts from `restored`."""
+        kv_matched = max(request.kv_matched, restored)
+        loss = self.evidence.deepest(request, restored, request.match_limit)
+        reason, lost = explain(kv_matched, restored, loss, self.placement.slack)
+        self.stats.requests[reason] += 1
+        self.stats.tokens_lost[reason] += lost
+        self.stats.tokens_restored += restored
+        self.victims.admitted(request)
+        return Report(kv_matched, restored, reason)
+
+    def admit(
+        self, request: Request, restored: int, hit: SlotId | None, take_over: bool = False
+    ) -> None:
+        """Start `request` from depth `restored`. It pins the checkpoint `hit`, or takes it over.
+
+        With a depth and no hit, the host tier is filling the request's own slot.
+        """
+        request.begin(restored, self.admission.points(request, restored))
+        if hit is not None and take_over:
+            request.live = self.catalog.hit(request, restored, hit)
+            self.catalog.take_over(request.live)
+        elif hit is not None:
+            request.source = self.catalog.hit(request, restored, hit)
+            self.catalog.pin(request.source)
+        elif restored:
+            request.live = self.ledger.adopt_loaded(self._allocator.bound_to(request), restored)
+        if request.may_save:
+            self.admission.leaders[request] = None
+
+    def computed(self, request: Request, up_to: int, finished: bool) -> None:
+        """The first `up_to` tokens of `request` may enter the tree."""
+        if not request.may_save:
+            return
+        self.steps.publish(request, up_to)
+        request.published_to = up_to
+        if up_to >= request.prefill_end:
+            self.admission.leaders.pop(request, None)
+        if finished:
+            self.steps.promote_last_state(request, up_to)
+            # KV without a state serves no hit, but shows the next request what it shares.
+            self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
+
+    def release(self, request: Request) -> None:
+        """`request` has finished, or was aborted or retracted."""
+        self.admission.leaders.pop(request, None)
+        if request.phase is not Phase.WAITING:
+            self.steps.release(request)
+
+    def freed(self, slot_id: SlotId) -> None:
+        """The tree has let the state in `slot_id` go."""
+        if (slot := self.ledger.slots.get(slot_id)) is not None:
+            self.catalog.freed(slot)
+        else:  # The host tier loaded it, and no request hit it on the device.
+            self.stats.evictions += 1
+            self._allocator.give_back(slot_id)
+
+    def _start_empty(self, steps_so_far: int) -> None:
+        tree, allocator = self._tree, self._allocator
+        self.ledger = Ledger(allocator.give_back)
+        self.evidence = Evidence()
+        self.victims = Victims(tree, allocator, self._new_policy(allocator.state_tokens))
+        self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats)
+        self.admission = Admission(self.placement, self._max_waits)
+        self.steps = Steps(
+            tree,
+            allocator,
+            self._device,
+            self.ledger,
+            self.catalog,
+            self.victims,
+            self.evidence,
+            self.stats,
+            self.placement,
+            self._speculation,
+            steps_so_far,
+        )

@@ -1,0 +1,68 @@
+"""Small records of checkpoints that were evicted or never saved, so that a miss has a reason."""
+
+from collections import OrderedDict
+
+from sglang_gdn_cache.core.prefix import Namespace, fingerprint
+from sglang_gdn_cache.core.reasons import Loss, Reason
+from sglang_gdn_cache.core.request import Request, Trace
+
+_WINDOW = 4
+_PER_SHELF = 16
+_SHELF_BITS = 3
+
+
+def trace_of(request: Request, depth: int) -> Trace:
+    return Trace(request.prefix(depth), _shelf(request, _anchor(depth)), _ending(request, depth))
+
+
+class Evidence:
+    """Records are shelved by the tokens at a round depth just before their own.
+
+    A prompt has a few round depths per doubling of its length, so a look-up visits a few
+    dozen shelves however many records there are.
+    """
+
+    def __init__(self, shelves: int = 32768) -> None:
+        self._capacity = shelves
+        self._shelves: OrderedDict[tuple[Namespace, int], dict[Trace, Reason]] = OrderedDict()
+
+    def record(self, trace: Trace, reason: Reason) -> None:
+        shelf = self._shelves.setdefault(trace.shelf, {})
+        self._shelves.move_to_end(trace.shelf)
+        shelf.pop(trace, None)
+        shelf[trace] = reason
+        if len(shelf) > _PER_SHELF:
+            del shelf[next(iter(shelf))]
+        if len(self._shelves) > self._capacity:
+            self._shelves.popitem(last=False)
+
+    def deepest(self, request: Request, restored: int, limit: int) -> Loss | None:
+        """The deepest record on the request's path that is past `restored` and within `limit`."""
+        top = limit if self._shelves else 0
+        while top > restored:
+            anchor = _anchor(top)
+            if shelf := self._shelves.get(_shelf(request, anchor)):
+                for trace in sorted(shelf, key=lambda t: -t.prefix.depth):
+                    depth = trace.prefix.depth
+                    if (
+                        restored < depth <= limit
+                        and _ending(request, depth) == trace.ending
+                        and request.prefix(depth) == trace.prefix
+                    ):
+                        return Loss(depth, shelf[trace])
+            top = anchor - 1
+        return None
+
+
+def _anchor(depth: int) -> int:
+    """`depth` rounded down to its leading bits."""
+    dropped = max(depth.bit_length() - _SHELF_BITS, 0)
+    return depth >> dropped << dropped
+
+
+def _ending(request: Request, depth: int) -> int:
+    return fingerprint(request.tokens, max(depth - _WINDOW, 0), depth)
+
+
+def _shelf(request: Request, anchor: int) -> tuple[Namespace, int]:
+    return request.namespace, _ending(request, anchor)

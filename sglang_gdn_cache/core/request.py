@@ -1,0 +1,107 @@
+"""All that the cache knows of a request."""
+
+import zlib
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from sglang_gdn_cache.core.eviction import Visit
+from sglang_gdn_cache.core.placement import Boundaries, Place, Point
+from sglang_gdn_cache.core.prefix import Namespace, Prefix, fingerprint
+from sglang_gdn_cache.core.slots import Slot
+
+
+class Phase(Enum):
+    WAITING = auto()
+    """In the queue, for the first time or after a retraction. It holds no slot."""
+    PREFILLING = auto()
+    DECODING = auto()
+
+
+class Trace(NamedTuple):
+    """What is needed to recognise a prefix once its tokens are gone. See `misses.py`."""
+
+    prefix: Prefix
+    shelf: tuple[Namespace, int]
+    ending: int
+
+
+@dataclass(eq=False, slots=True)
+class Save:
+    """A checkpoint between reserve and publish."""
+
+    slot: Slot
+    place: Place
+    step: int
+    trace: Trace | None = None
+    """None in decode, where the host learns the tokens only with the result."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    # What was asked for.
+    name: str
+    tokens: array
+    """The prompt, and then the reply as far as the host has caught up with it."""
+    prompt_length: int
+    namespace: Namespace = (None, None)
+    last_depth: int = 0
+    """Its depth if it runs to its length limit; the last token is never fed back."""
+    may_stop: bool = True
+    """Whether it can end sooner."""
+    may_save: bool = True
+    """False if its token ids alone do not determine its state."""
+    saves_reply: bool = True
+    hints: tuple[int, ...] = ()
+    boundaries: Boundaries = field(default_factory=Boundaries)
+
+    # What was learned while it waited.
+    kv_matched: int = 0
+    match_limit: int = 0
+    """The most that it may reuse."""
+    shared: int = 0
+    """Tokens in common with a request that it waited for, or that waits for it."""
+    waited_for: list[str] = field(default_factory=list)
+
+    # Its stay in the batch. A retracted request starts another.
+    phase: Phase = Phase.WAITING
+    prefill_end: int = 0
+    points: list[Point] = field(default_factory=list)
+    saved: int = 0
+    """The depth of the deepest checkpoint on its path, pending ones included."""
+    launched_to: int = 0
+    published_to: int = 0
+    live: Slot | None = None
+    source: Slot | None = None
+    """The pinned slot that `live` is to be restored from."""
+    pending: list[Save] = field(default_factory=list)
+    reply_checkpoint: Prefix | None = None
+    """The latest checkpoint saved in decode, which the next one supersedes."""
+
+    _visit: Visit | None = None
+    _digests: dict[int, int] = field(default_factory=lambda: {0: 0})
+
+    @property
+    def visit(self) -> Visit:
+        """The request as the eviction policy sees it."""
+        if self._visit is None:
+            seed = zlib.crc32(repr(self.namespace).encode())
+            self._visit = Visit(self.tokens, self.prompt_length, seed)
+        self._visit.tokens = self.tokens
+        return self._visit
+
+    def begin(self, restored: int, points: list[Point]) -> None:
+        self.phase, self.prefill_end, self.points = Phase.PREFILLING, len(self.tokens), points
+        self.saved = self.launched_to = self.published_to = restored
+        self.reply_checkpoint = None
+
+    def prefix(self, depth: int) -> Prefix:
+        """Its first `depth` tokens. Each token is read once, however many prefixes are named."""
+        start = max(known for known in self._digests if known <= depth)
+        digest = self._digests[depth] = fingerprint(self.tokens, start, depth, self._digests[start])
+        return Prefix(self.namespace, depth, digest)
+
+    def begins_with(self, prefix: Prefix) -> None:
+        """The tree has matched `prefix`, so its tokens need not be read again."""
+        self._digests[prefix.depth] = prefix.digest

@@ -1,0 +1,64 @@
+"""The allocator port, over SGLang's state pool. Separate pools and unified memory look alike."""
+
+from typing import cast
+
+import torch
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+
+from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.core.slots import SlotId, StateError
+from sglang_gdn_cache.engine.scheduler.requests import Requests
+from sglang_gdn_cache.engine.seams.shapes import TreeCache, UnifiedAllocator
+
+
+class PoolAllocator:
+    """SGLang names a slot by a tensor on the device, which the host must not wait to read.
+
+    It hands back the tensor that it was given, so that tensor's address serves as the slot's id.
+    """
+
+    def __init__(self, cache: TreeCache, requests: Requests) -> None:
+        self._cache, self._requests = cache, requests
+        self._pools = cache.token_to_kv_pool_allocator
+        self._slots = self._pools.state_slots
+        self.indices: dict[SlotId, torch.Tensor] = {}
+        """Each slot in use, as a vector of one int64."""
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._pools.pools_share_memory
+
+    @property
+    def state_tokens(self) -> float:
+        if not self.shares_memory:
+            return self._pools.size / self._slots.size
+        pools = cast(UnifiedAllocator, self._pools)
+        return pools.mamba_allocator.entry_bytes / pools.full_attn_allocator.entry_bytes
+
+    def id_of(self, index: torch.Tensor) -> SlotId:
+        slot = SlotId(index.data_ptr())
+        if slot not in self.indices:
+            if index.dtype != torch.int64 or index.shape != (1,):
+                index = index.reshape(1).to(torch.int64)
+                slot = SlotId(index.data_ptr())
+            self.indices[slot] = index
+        return slot
+
+    def has_room(self) -> bool:
+        return self._slots.slots_fit(1)
+
+    def take(self) -> SlotId | None:
+        index = self._slots.alloc(1)
+        if index is None:
+            self._cache.evict_for_alloc(KVDemand(state_slots=1))
+            index = self._slots.alloc(1)
+        return None if index is None else self.id_of(index)
+
+    def bound_to(self, request: Request) -> SlotId:
+        index = self._requests.running[request].kv.mamba_pool_idx
+        if index is None:
+            raise StateError(f"request {request.name} is in a batch without a slot")
+        return self.id_of(index)
+
+    def give_back(self, slot: SlotId) -> None:
+        self._slots.free(self.indices.pop(slot))

@@ -1,0 +1,49 @@
+"""SGLang's requests, and the core's record of each, which is kept on it as `req.gdn`."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from sglang.srt.runtime_context import get_serving
+
+from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.engine.frontend.hints import positions_of
+from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.seams.shapes import Req
+
+_record: Callable[[Req], Request] = attrgetter("gdn")
+
+
+class Requests:
+    def __init__(self) -> None:
+        self.markers = Markers()
+        self.running: dict[Request, Req] = {}
+        """The way back, from admission to release."""
+
+    def of(self, req: Req) -> Request:
+        """The record of `req`, with its latest tokens."""
+        request: Request | None = getattr(req, "gdn", None)
+        if request is None:
+            request = vars(req)["gdn"] = self._describe(req)
+        request.tokens = req.full_untruncated_fill_ids
+        return request
+
+    def of_running(self, reqs: Sequence[Req]) -> list[Request]:
+        return list(map(_record, reqs))
+
+    def _describe(self, req: Req) -> Request:
+        length, sampling = len(req.origin_input_ids), req.sampling_params
+        return Request(
+            req.rid,
+            req.full_untruncated_fill_ids,
+            length,
+            namespace=(req.extra_key, req.cache_salt),
+            last_depth=length + max(sampling.max_new_tokens - 1, 0),
+            may_stop=not sampling.ignore_eos,
+            may_save=not req.skip_radix_cache_insert
+            and req.bidir_prefix_len < 0
+            and req.beam_group is None,
+            # With that flag SGLang frees a reply's KV at its end, even if the tree holds it.
+            saves_reply=not get_serving().strip_thinking_cache,
+            hints=positions_of(req),
+            boundaries=self.markers.find(req.origin_input_ids),
+        )

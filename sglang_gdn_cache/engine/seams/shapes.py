@@ -1,0 +1,298 @@
+"""The SGLang objects that the scheduler side touches, each with just the members that it uses.
+
+mypy holds our code to these, and `check` holds SGLang to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from array import array
+
+    from torch import Tensor
+
+SHAPES: dict[type, tuple[str, ...]] = {}
+"""Each protocol, with the classes of SGLang that must fit it."""
+
+_T = TypeVar("_T", bound=type)
+
+
+def shape_of(*classes: str) -> Callable[[_T], _T]:
+    def register(protocol: _T) -> _T:
+        SHAPES[protocol] = tuple(f"sglang.srt.{name}" for name in classes)
+        return protocol
+
+    return register
+
+
+Component = int
+"""A member of SGLang's `ComponentType`."""
+Tracker = dict[Component, int]
+
+
+class Stream(Protocol):
+    def wait_stream(self, stream: Stream) -> None: ...
+
+
+@shape_of("sampling.sampling_params.SamplingParams")
+class SamplingParams(Protocol):
+    max_new_tokens: int
+    ignore_eos: bool
+    custom_params: object
+
+
+@shape_of("managers.req.ReqKvInfo")
+class ReqKv(Protocol):
+    req_pool_idx: int
+    kv_committed_len: int
+    cache_protected_len: int
+    holds_mamba: bool
+    mamba_pool_idx: Tensor | None
+    mamba_cow_src_index: Tensor | None
+    mamba_needs_clear: bool
+    mamba_next_track_idx: int | None
+
+
+@shape_of("managers.req.Req")
+class Req(Protocol):
+    rid: str
+    origin_input_ids: array[int]
+    full_untruncated_fill_ids: array[int]
+    sampling_params: SamplingParams
+    extra_key: str | None
+    cache_salt: str | None
+    kv: ReqKv
+    seqlen: int
+    prefix_len: int
+    host_hit_length: int
+    last_node: int
+    lock: object
+    retracted_stain: bool
+    skip_radix_cache_insert: bool
+    bidir_prefix_len: int
+    beam_group: object
+
+    def finished(self) -> bool: ...
+    def refresh_fill_ids(self) -> None: ...
+    def needs_host_load_back(self) -> bool: ...
+
+
+@shape_of("model_executor.forward_batch_info.ForwardMode")
+class ForwardMode(Protocol):
+    def is_decode(self) -> bool: ...
+
+
+@shape_of("managers.schedule_batch.ScheduleBatch")
+class Batch(Protocol):
+    reqs: list[Req]
+    tree_cache: object
+    forward_mode: ForwardMode
+    prefix_lens: list[int]
+    extend_lens: list[int]
+    req_pool_indices: Tensor
+    mamba_cow_src_indices: Tensor | None
+    mamba_cow_dst_indices: Tensor | None
+    mamba_clear_indices: Tensor | None
+    mamba_track_mask: Tensor | None
+    mamba_track_indices: Tensor | None
+    mamba_track_seqlens: Tensor | None
+    mamba_track_seqlens_cpu: list[int] | None
+    mamba_prefill_track_mask_cpu: list[bool] | None
+
+
+@shape_of("mem_cache.memory_pool.HybridReqToTokenPool", "mem_cache.kv.requests.RequestTable")
+class RequestTable(Protocol):
+    device: str
+    state_sub_pool: str
+    enable_mamba_extra_buffer: bool
+    req_index_to_mamba_index_mapping: Tensor
+    req_index_to_mamba_ping_pong_track_buffer_mapping: Tensor
+
+
+@shape_of("mem_cache.allocator.mamba.MambaSlotAllocator")
+class StateSlots(Protocol):
+    size: int
+
+    def alloc(self, need_size: int) -> Tensor | None: ...
+    def free(self, free_index: Tensor) -> None: ...
+    def slots_fit(self, count: int) -> bool: ...
+    def available_size(self) -> int: ...
+    def schedulable_available_size(self) -> int: ...
+
+
+class SubPool(Protocol):
+    entry_bytes: int
+
+
+class IdSpace(Protocol):
+    def ids(self, ids: Tensor, /) -> Tensor: ...
+
+
+@shape_of("mem_cache.allocator.TokenToKVPoolAllocator")
+class KvAllocator(Protocol):
+    size: int
+    state_slots: StateSlots
+    pools_share_memory: bool
+
+    def state_ids(self, sub_pool: str) -> IdSpace: ...
+
+
+class UnifiedAllocator(KvAllocator, Protocol):
+    mamba_allocator: SubPool
+    full_attn_allocator: SubPool
+
+
+@shape_of("mem_cache.cache_init_params.CacheInitParams")
+class CacheParams(Protocol):
+    page_size: int
+    req_to_token_pool: RequestTable
+    token_to_kv_pool_allocator: KvAllocator
+
+
+@shape_of("mem_cache.base_prefix_cache.MatchPrefixParams")
+class MatchParams(Protocol):
+    key: Sequence[int]
+    req: Req | None
+    cow_mamba: bool
+
+
+@shape_of("mem_cache.base_prefix_cache.MatchResult")
+class MatchResult(Protocol):
+    full_kv_hit_length: int
+
+
+@shape_of("mem_cache.base_prefix_cache.InsertParams")
+class InsertParams(Protocol):
+    mamba_value: Tensor | None
+    allow_missing_mamba: bool
+
+
+@shape_of("mem_cache.base_prefix_cache.InsertResult")
+class InsertResult(Protocol):
+    mamba_exist: bool
+
+
+@shape_of("mem_cache.base_prefix_cache.DecLockRefParams")
+class Receipt(Protocol):
+    skipped_lock_components: Sequence[Component]
+
+
+@shape_of("mem_cache.base_prefix_cache.IncLockRefResult")
+class Locked(Protocol):
+    def to_dec_params(self) -> Receipt: ...
+
+
+@shape_of("mem_cache.unified_cache.unified_tree_core_interface.TreePathNodeInfo")
+class PathNode(Protocol):
+    node_id: int
+    num_children: int
+
+
+@shape_of("mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface")
+class TreeCore(Protocol):
+    def get_parent_node_id(self, node_id: int) -> int | None: ...
+    def get_component_device_value(
+        self, node_id: int, component_type: Component
+    ) -> Tensor | None: ...
+    def collect_path_info(self, end_node_ids: list[int]) -> Sequence[Sequence[PathNode]]: ...
+    def inc_lock_ref(self, node_id: int, skip_lock_components: Sequence[Component]) -> Locked: ...
+    def dec_lock_ref(self, node_id: int, params: Receipt) -> object: ...
+    def evict_excess_path_states(
+        self, tail_node_id: int, device_frees: object, host_frees: object, cache_actions: object
+    ) -> None: ...
+
+
+@shape_of("mem_cache.unified_cache.components.mamba.MambaComponent")
+class StateComponent(Protocol):
+    prepare_for_caching_req: Callable[..., int]
+    cleanup_after_caching_req: Callable[..., None]
+    _free_mamba_value: Callable[[Tensor], None]
+
+
+@shape_of("mem_cache.l2_transfer.L2TransferEngine")
+class TransferEngine(Protocol):
+    device_to_host_stream: Stream
+    fenced_device_to_host_stream: Stream
+    host_to_device_stream: Stream
+
+
+@shape_of("managers.cache_controller.HiCacheController")
+class CacheController(Protocol):
+    l2_transfer_engine: TransferEngine
+
+
+@shape_of("mem_cache.unified_radix_cache.UnifiedRadixCache")
+class TreeCache(Protocol):
+    page_size: int
+    tree_core: TreeCore
+    components: Mapping[Component, StateComponent]
+    req_to_token_pool: RequestTable
+    token_to_kv_pool_allocator: KvAllocator
+    cache_controller: CacheController | None
+    linker: object
+
+    def __init__(self, params: CacheParams) -> None: ...
+    def reset(self) -> None: ...
+    def match_prefix(self, params: MatchParams) -> MatchResult: ...
+    def checkpoint_into_tree(self, req: Req, *, up_to: int) -> None: ...
+    def is_root(self, node_id: int) -> bool: ...
+    def lock(self, node_id: int, skip_lock_components: Sequence[Component] = ()) -> object: ...
+    def unlock(self, lock: object) -> None: ...
+    def inc_lock_ref(
+        self, node_id: int, skip_lock_components: Sequence[Component] = ()
+    ) -> Locked: ...
+    def dec_lock_ref(self, node_id: int, params: Receipt, skip_swa: bool = False) -> object: ...
+    def evict(self, params: object) -> object: ...
+    def evict_for_alloc(self, demand: object) -> object: ...
+    def mamba_evictable_size(self) -> int: ...
+    def mamba_protected_size(self) -> int: ...
+    def _pool_available(self, component_type: Component) -> int: ...
+    def _apply_cache_action(self, action: object) -> None: ...
+    def _apply_eviction_result(self, result: object) -> None: ...
+    def _evict_device_leaf(self, node_id: int, tracker: Tracker) -> object: ...
+    def _evict_components(
+        self,
+        request_by_type: Tracker,
+        tracker: Tracker,
+        *,
+        demand: Tracker | None = None,
+        satisfied: Callable[[], bool] | None = None,
+    ) -> None: ...
+
+
+@shape_of("mem_cache.prefill_budget.PrefillBudget")
+class Budget(Protocol):
+    def state_slots_fit(self, state_slots: int) -> bool: ...
+
+
+@shape_of("managers.scheduler_components.prefill_admission.PrefillAdder")
+class Adder(Protocol):
+    page_size: int
+    can_run_list: list[Req]
+    new_chunked_req: Req | None
+    memory_budget: Budget
+
+    def add_one_req(
+        self, req: Req, has_chunked_req: bool, truncation_align_size: int | None
+    ) -> object: ...
+    def add_chunked_req(self, req: Req, truncation_align_size: int | None = None) -> Req | None: ...
+    def budget_state(self) -> object: ...
+    def batch_is_full_after_rejection(self, req: Req) -> bool: ...
+    def floor_chunked_tokens(self, trunc_len: int, remaining: int) -> int: ...
+    def _state_slots_for_req(self, req: Req, *, include_host_hit: bool = False) -> int: ...
+    def _lock_node(self, last_node: int) -> AbstractContextManager[object]: ...
+
+
+@shape_of("managers.scheduler.Scheduler")
+class Scheduler(Protocol):
+    tree_cache: object
+    schedule_stream: Stream
+    forward_stream: Stream
+
+
+@shape_of("layers.attention.linear.kernels.kernel_backend.LinearAttnKernelBase")
+class ScanKernel(Protocol):
+    supports_track_state_snapshot: bool
