@@ -36,6 +36,7 @@ from sglang_gdn_cache.cpu.draft_tree import assign_locations
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.resolution import REQUIRED
+from sglang_gdn_cache.engine.scheduler import snapshots
 from sglang_gdn_cache.engine.scheduler.startup import build_cache
 from sglang_gdn_cache.replay.allocators import CountedTokens
 from sglang_gdn_cache.replay.pools import empty_kv_pool, state_params
@@ -132,7 +133,7 @@ class ModellessScheduler(scheduler_module.Scheduler):
             model_runner=runner,
             last_shared_read_runner=runner,
             model_config=self.model_config,
-            forward_batch_generation=self._forward,
+            forward_batch_generation=self._run_forward,
             get_memory_pool=lambda: (table, allocator, sampling),
             on_verify_complete_cpu=lambda *_, **__: None,
             is_hybrid_swa=False,
@@ -152,6 +153,11 @@ class ModellessScheduler(scheduler_module.Scheduler):
 
     def init_moe_gemm_config(self) -> None:
         self.require_mlp_sync = False
+
+    def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if snapshots.order is not None:
+            snapshots.order.layers_done = self.tree_cache.states.layers
+        return self._forward(*args, **kwargs)
 
     def _receive(self, local_reqs: list[Any]) -> list[Any]:
         received, self.inbox = local_reqs + self.inbox, []

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from sglang_gdn_cache.core.misses import Evidence, trace_of
-from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.ports import Tree
 from sglang_gdn_cache.core.prefix import Prefix
 from sglang_gdn_cache.core.reasons import Reason, Skip
@@ -31,7 +30,6 @@ class Catalog:
         self.entries: dict[Node, Entry] = {}
         self._by_prefix: dict[Prefix, Entry] = {}
         self._taken_over: Entry | None = None
-        self._superseded: Entry | None = None
 
     def has(self, prefix: Prefix) -> bool:
         return prefix in self._by_prefix
@@ -72,13 +70,9 @@ class Catalog:
         self._ledger.publish(slot, node)
         if slot.pins:
             self._tree.lock(node)
-        entry = self._enter(node, slot, save.trace or trace_of(request, depth))
+        self._enter(node, slot, save.trace or trace_of(request, depth))
         self._stats.saves[save.place] += 1
         self._victims.added(request, node, depth, save.place)
-        if save.place is Place.REPLY:
-            if request.reply_checkpoint in self._by_prefix:
-                self._supersede(self._by_prefix[request.reply_checkpoint], node)
-            request.reply_checkpoint = entry.trace.prefix
 
     def take_over(self, slot: Slot) -> None:
         """Take `slot`, the only evictable checkpoint, off its node and make it live."""
@@ -96,9 +90,8 @@ class Catalog:
         entry = self.entries.pop(slot.node)
         self._by_prefix.pop(entry.trace.prefix, None)
         self._victims.removed(entry.node)
-        if entry is not self._superseded:
-            self._evidence.record(entry.trace, Reason.EVICTED)
-            self._stats.evictions += 1
+        self._evidence.record(entry.trace, Reason.EVICTED)
+        self._stats.evictions += 1
         if entry is not self._taken_over:
             self._ledger.release(slot)
 
@@ -110,9 +103,3 @@ class Catalog:
     def _enter(self, node: Node, slot: Slot, trace: Trace) -> Entry:
         entry = self.entries[node] = self._by_prefix[trace.prefix] = Entry(node, slot, trace)
         return entry
-
-    def _supersede(self, entry: Entry, successor: Node) -> None:
-        if not entry.slot.pins:
-            self._superseded = entry
-            self._victims.drop(entry.node, successor)
-            self._superseded = None

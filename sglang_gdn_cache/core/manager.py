@@ -11,9 +11,10 @@ from sglang_gdn_cache.core.placement import Placement
 from sglang_gdn_cache.core.ports import Allocator, Device, Tree
 from sglang_gdn_cache.core.reasons import Reason, explain
 from sglang_gdn_cache.core.request import Phase, Request
+from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, SlotId
 from sglang_gdn_cache.core.stats import Stats
-from sglang_gdn_cache.core.steps import Speculation, Steps
+from sglang_gdn_cache.core.steps import Steps
 from sglang_gdn_cache.core.victims import Victims
 
 
@@ -34,10 +35,10 @@ class Manager:
         placement: Placement,
         new_policy: Callable[[float], Policy],
         max_waits: int,
-        speculation: Speculation | None = None,
+        draft_tokens: int = 0,
     ) -> None:
         self._tree, self._allocator, self._device = tree, allocator, device
-        self._new_policy, self._max_waits, self._speculation = new_policy, max_waits, speculation
+        self._new_policy, self._max_waits, self._draft_tokens = new_policy, max_waits, draft_tokens
         self.placement = placement
         self.stats = Stats()
         self._start_empty(steps_so_far=0)
@@ -76,16 +77,18 @@ class Manager:
         if request.may_save:
             self.admission.leaders[request] = None
 
-    def computed(self, request: Request, up_to: int, finished: bool) -> None:
-        """The first `up_to` tokens of `request` may enter the tree."""
-        if not request.may_save:
-            return
-        self.steps.publish(request, up_to)
+    def computed(self, request: Request, up_to: int) -> None:
+        """The first `up_to` tokens of a request that goes on may enter the tree."""
         request.published_to = up_to
         if up_to >= request.prefill_end:
             self.admission.leaders.pop(request, None)
-        if finished:
-            self.steps.promote_last_state(request, up_to)
+        self.saves.publish(request, min(up_to, request.prefill_end))
+
+    def finished(self, request: Request, up_to: int, overran: bool = False) -> None:
+        """So may those of one that has ended. If it `overran`, its last state is past them."""
+        if request.may_save:
+            self._tree.catch_up(request)
+            self.steps.finish(request, up_to, overran)
             # KV without a state serves no hit, but shows the next request what it shares.
             self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
 
@@ -110,16 +113,8 @@ class Manager:
         self.victims = Victims(tree, allocator, self._new_policy(allocator.state_tokens))
         self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats)
         self.admission = Admission(self.placement, self._max_waits)
+        below = allocator, self._device, self.ledger, self.catalog
+        self.saves = Saves(*below, self.victims, self.evidence, self.stats)
         self.steps = Steps(
-            tree,
-            allocator,
-            self._device,
-            self.ledger,
-            self.catalog,
-            self.victims,
-            self.evidence,
-            self.stats,
-            self.placement,
-            self._speculation,
-            steps_so_far,
+            tree, *below, self.saves, self.stats, self.placement, self._draft_tokens, steps_so_far
         )

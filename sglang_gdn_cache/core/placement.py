@@ -1,7 +1,6 @@
 """Where checkpoints go: pure functions of a prompt's lengths.
 
-One forward can leave two checkpoints for a row: a *snapshot* inside it, on a grid counted
-from its start, and a *promotion* at its end. A *cut* ends a forward early to get more.
+A forward can leave a *snapshot* at any depth inside it, and a *promotion* at its end.
 """
 
 import math
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 
 class Place(StrEnum):
-    """Kinds of checkpoint, those with the better claim to a forward's snapshot first."""
+    """Kinds of checkpoint, in the order in which they name a depth that they share."""
 
     HINT = "hint"
     BRANCH = "branch"
@@ -20,10 +19,16 @@ class Place(StrEnum):
     SYSTEM = "system"
     MESSAGE = "message"
     CHUNK = "chunk"
+    DECODE = "decode"
     REPLY = "reply"
 
 
-_RANK = {place: rank for rank, place in enumerate(Place)}
+RANK = {place: rank for rank, place in enumerate(Place)}
+
+# The tokens that a checkpoint must save to be worth a slot: if a later prompt is expected to part
+# just there, and if that is only a guess.
+_LEAST_GAIN, _LEAST_GUESSED_GAIN = 16, 64
+_LONGEST_HEADER = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class Boundaries:
     system_end: int | None = None
     last_message: int | None = None
     reply_start: int | None = None
+    """The start of the generation prompt."""
+    reply_header: int = 0
+    """How many of its tokens the next turn will render as they are."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,8 @@ class Point(NamedTuple):
     worth_a_forward: bool = False
 
 
-class Saves(NamedTuple):
-    snapshot: Point | None
+class Saved(NamedTuple):
+    snapshots: Sequence[Point]
     promotion: Point | None
 
 
@@ -65,11 +73,11 @@ class Placement:
     tail_tokens: int = 16
     """How much of a prompt's end the next turn may rewrite, where no marker tells."""
     split_tokens: int = 128
-    """The prefill that a checkpoint must save to be worth a cut."""
+    """The prefill that a checkpoint must save to be worth a wait, or a cut."""
     chunk_tokens: int = 512
     """The least distance from the previous checkpoint to one at a chunk's end."""
-    reply_tokens: int = 16
-    """The least distance between a decoding request's promotions."""
+    reply_interval: int = 256
+    """A decoding request keeps its state at the latest multiple of this."""
 
     @property
     def grid(self) -> int:
@@ -77,112 +85,86 @@ class Placement:
 
     @property
     def slack(self) -> int:
-        """How far short of a repeated prompt's end its checkpoint may fall."""
+        """How far short of all that a prompt shares its restore may fall, and count as a hit."""
         return self.grid + max(self.tail_tokens, self.snapshot_interval // 2)
 
     def points(self, prompt: Prompt) -> list[Point]:
         """The checkpoints that a prefill of `prompt` should leave, shallowest first."""
-        wanted = [
-            (depth // self.page * self.page, place)
-            for depth, place in self._candidates(prompt)
-            if depth is not None
-        ]
-        points: list[Point] = []
-        for depth, place in sorted(wanted, key=lambda w: (w[0], _RANK[w[1]])):
-            previous = points[-1].depth if points else prompt.restored
-            if depth <= previous:
-                continue
-            if place is Place.HINT:
-                points.append(Point(depth, place, True))
-            elif self._cell(prompt, depth) > self._cell(prompt, previous):
-                gains = place is not Place.MESSAGE and depth - previous >= self.split_tokens
-                points.append(Point(depth, place, gains))
-            elif points and place is Place.PROMPT and not points[-1].worth_a_forward:
-                # The earlier point now stands in for the prompt's end, and takes its claim.
-                points[-1] = Point(previous, place)
-        return points
+        points: dict[int, Point] = {}
+        for depth, place, least_gain in sorted(self._candidates(prompt), key=lambda c: RANK[c[1]]):
+            depth = depth // self.page * self.page
+            if depth - prompt.restored >= least_gain:
+                points.setdefault(depth, Point(depth, place))
+        return sorted(points.values())
 
     def cut(self, points: Sequence[Point], start: int, end: int) -> int | None:
         """Where a forward over [start, end) should stop instead, if anywhere."""
-        inside = [
-            point
-            for point in points
-            if start < point.depth < end and (point.worth_a_forward or point.place is Place.PROMPT)
-        ]
-        cuts = [
-            point
-            for point in inside
-            if point.place is not Place.PROMPT
-            and (point is not inside[-1] or self._needs_exact_end(point, start))
-        ]
-        if len(cuts) > 1 and not self._needs_exact_end(cuts[0], start):
-            return cuts[1].depth  # The first rides along as this forward's snapshot.
-        return cuts[0].depth if cuts else None
+        return None
 
-    def saves(self, points: Sequence[Point], start: int, end: int, saved: int, more: bool) -> Saves:
+    def saves(self, points: Sequence[Point], start: int, end: int, saved: int, more: bool) -> Saved:
         """The saves of a prefill forward over [start, end).
 
         `saved` is the depth of the path's deepest checkpoint; `more` says that another
         chunk follows.
         """
-        snapshots = [
-            point._replace(depth=depth)
-            for point in points
-            if point.depth < end and (depth := self._snapshot_depth(start, point.depth))
-        ]
-        snapshot = min(snapshots, key=_claim, default=None)
-        # The next forward can take no snapshot this close to its start.
-        ahead = [point for point in points if 0 <= point.depth - end < self.grid]
-        promotion = min(ahead, key=_claim, default=None)
-        if promotion is not None:
-            promotion = promotion._replace(depth=end)
-        elif more and end - (snapshot.depth if snapshot else saved) >= self.chunk_tokens:
-            promotion = Point(end, Place.CHUNK)
-        return Saves(snapshot, promotion)
+        snapshots = [point for point in points if start < point.depth < end]
+        promotion = next((point for point in points if point.depth == end), None)
+        return Saved(snapshots, promotion or self._chunk_end(snapshots, end, saved, more))
 
-    def promotes_in_decode(self, depth: int, last_depth: int, may_stop: bool) -> bool:
-        """Whether a decoding request saves at `depth`, lest it end off a page boundary.
+    def reply_point(self, depth: int, last_depth: int, may_stop: bool) -> Point | None:
+        """The first save at `depth` or deeper of a decoding request, short of its last state.
 
-        It ends at `last_depth` at the latest, and sooner only if it `may_stop`.
+        It ends at `last_depth` at the latest, and sooner only if it `may_stop`. Its last state
+        serves no prompt that changes the reply's end, and none at all off a page boundary.
         """
-        if self.page == 1 or depth % self.page or depth >= last_depth:
-            return False
-        if last_depth - depth < self.page:
-            return True
-        return may_stop and depth % math.lcm(self.page, self.reply_tokens) == 0
+        interval = self.reply_interval
+        boundary = (depth + interval - 1 if may_stop else last_depth - 1) // interval * interval
+        if depth <= boundary < last_depth:
+            return Point(boundary, Place.DECODE)
+        last_page = last_depth // self.page * self.page
+        return Point(last_page, Place.REPLY) if depth <= last_page < last_depth else None
 
-    def _candidates(self, prompt: Prompt) -> list[tuple[int | None, Place]]:
-        marks = prompt.boundaries
-        near_end = prompt.length - self.snapshot_interval
-        tail = prompt.length - self.tail_tokens
-        if marks.reply_start is not None and marks.reply_start > near_end:
-            tail = marks.reply_start
-        # A hint this near the end names the prompt's own checkpoint, which needs no cut.
-        tail = min([tail, *(hint for hint in prompt.hints if hint > near_end)])
-        # The last tokens of a match are often common by chance, so a branch steps back.
-        branch = prompt.shared // self.grid * self.grid
-        for mark in (marks.system_end, marks.last_message):
-            if mark is not None and branch < mark <= prompt.shared:
-                branch = mark
+    def _chunk_end(
+        self, snapshots: Sequence[Point], end: int, saved: int, more: bool
+    ) -> Point | None:
+        previous = snapshots[-1].depth if snapshots else saved
+        return Point(end, Place.CHUNK) if more and end - previous >= self.chunk_tokens else None
+
+    def _candidates(self, prompt: Prompt) -> list[tuple[int, Place, int]]:
+        """Each depth and place, with the tokens that it must gain over the restore."""
+        bounds = prompt.boundaries
+        end, end_gain = prompt.length - self.tail_tokens, _LEAST_GUESSED_GAIN
+        # A reply that the prompt has begun, for the model to go on with, is no generation prompt.
+        if bounds.reply_start is not None and prompt.length - bounds.reply_start < _LONGEST_HEADER:
+            # A prompt that is sent again computes its last token.
+            end = min(bounds.reply_start + bounds.reply_header, prompt.length - 1)
+            end_gain = _LEAST_GAIN
+        marked = [
+            (depth, place, _LEAST_GUESSED_GAIN if place is Place.MESSAGE else _LEAST_GAIN)
+            for depth, place in self._marked(bounds)
+            if depth is not None
+        ]
         return [
-            *((hint, Place.HINT) for hint in prompt.hints if hint <= near_end),
-            (min(branch, tail), Place.BRANCH),
-            (tail, Place.PROMPT),
-            (marks.system_end, Place.SYSTEM),
-            (marks.last_message, Place.MESSAGE),
+            *((hint, Place.HINT, 1) for hint in prompt.hints),
+            *self._branches(prompt, end, [depth for depth, *_ in marked]),
+            (end, Place.PROMPT, end_gain),
+            *marked,
         ]
 
-    def _cell(self, prompt: Prompt, depth: int) -> int:
-        return (depth - prompt.restored) // self.grid
+    def _marked(self, bounds: Boundaries) -> list[tuple[int | None, Place]]:
+        return [
+            (bounds.system_end, Place.SYSTEM),
+            (bounds.last_message, Place.MESSAGE),
+        ]
 
-    def _needs_exact_end(self, point: Point, start: int) -> bool:
-        return point.place is Place.HINT and self._snapshot_depth(start, point.depth) != point.depth
-
-    def _snapshot_depth(self, start: int, limit: int) -> int | None:
-        """The deepest page boundary up to `limit` that a forward from `start` can snapshot."""
-        depth = start + (limit - start) // self.grid * self.grid
-        return depth if depth > start and depth % self.page == 0 else None
-
-
-def _claim(point: Point) -> tuple[bool, int]:
-    return not point.worth_a_forward and point.place is not Place.PROMPT, _RANK[point.place]
+    def _branches(
+        self, prompt: Prompt, end: int, marked: list[int]
+    ) -> list[tuple[int, Place, int]]:
+        shared, before = prompt.shared, prompt.shared - _LEAST_GAIN
+        if shared >= prompt.length - 1:
+            return [(end, Place.BRANCH, _LEAST_GAIN)]
+        if near := [depth for depth in marked if before <= depth <= shared]:
+            return [(max(near), Place.BRANCH, _LEAST_GAIN)]
+        # The last tokens of a match are often common by chance, and a third prompt parts sooner.
+        sooner = [(before, Place.BRANCH, self.split_tokens)] if shared < end else []
+        return [(shared, Place.BRANCH, _LEAST_GAIN), *sooner]

@@ -31,6 +31,13 @@ class Snapshot(NamedTuple):
     slot: SlotId
 
 
+class Copy(NamedTuple):
+    """Save a decoding request's state as it is before the step's forward."""
+
+    live: SlotId
+    slot: SlotId
+
+
 class Offer(NamedTuple):
     """A slot for the state at the boundary that a request's verify may cross."""
 
@@ -47,6 +54,7 @@ class Plan:
     destination_writer: int = 0
     """The last step that may write one of their live slots, on behalf of an earlier owner."""
     snapshots: tuple[Snapshot, ...] = ()
+    copies: tuple[Copy, ...] = ()
     offers: tuple[Offer, ...] = ()
 
 

@@ -33,7 +33,6 @@ class Save:
 
     slot: Slot
     place: Place
-    step: int
     trace: Trace | None = None
     """None in decode, where the host learns the tokens only with the result."""
 
@@ -76,8 +75,6 @@ class Request:
     source: Slot | None = None
     """The pinned slot that `live` is to be restored from."""
     pending: list[Save] = field(default_factory=list)
-    reply_checkpoint: Prefix | None = None
-    """The latest checkpoint saved in decode, which the next one supersedes."""
 
     _visit: Visit | None = None
     _digests: dict[int, int] = field(default_factory=lambda: {0: 0})
@@ -94,7 +91,6 @@ class Request:
     def begin(self, restored: int, points: list[Point]) -> None:
         self.phase, self.prefill_end, self.points = Phase.PREFILLING, len(self.tokens), points
         self.saved = self.launched_to = self.published_to = restored
-        self.reply_checkpoint = None
 
     def prefix(self, depth: int) -> Prefix:
         """Its first `depth` tokens. Each token is read once, however many prefixes are named."""

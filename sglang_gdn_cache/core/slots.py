@@ -64,11 +64,6 @@ class Ledger:
         self._freed_writer = 0
         """The latest step that writes any freed slot, and so may write a newly taken one."""
 
-    @property
-    def borrowed(self) -> int:
-        """Slots that a save or a restore holds for the moment."""
-        return self.held[Role.RESERVED] + self.pinned
-
     def adopt(self, slot_id: SlotId, role: Role) -> Slot:
         """Start tracking a cold slot that the allocator has handed out."""
         slot = self.slots[slot_id] = Slot(slot_id, Role.FREE, writer=self._freed_writer)

@@ -53,15 +53,6 @@ class Victims:
             self.policy.remove(node)
             self._stateless_below.pop(node, None)
 
-    def drop(self, node: Node, successor: Node) -> None:
-        """Free, if it can be, the state of a checkpoint that `successor` stands in for."""
-        if not self._tree.follows_policy:
-            others = [above for above, _ in self._tree.path(successor)[:-1] if above != node]
-            self._tree.drop_states_above(successor, keep=others)
-        elif self._may_drop_state(checkpoint := self.policy.checkpoints[node]):
-            self.policy.withdraw(node)
-            self._drop_state(checkpoint)
-
     def unlocked(self, node: Node) -> None:
         self._note_if_stateless(node)
 

@@ -111,10 +111,13 @@ def extend(
     inplace_update: bool = True,
     track_state: Tensor | None = None,
     track_chunk_idx: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
 ) -> tuple[Tensor, None, Tensor]:
     """Return the outputs and the state before every chunk, rounded to the inputs' dtype.
 
-    `track_state` receives one of those states per row without the rounding.
+    `track_state` receives one of those states per row without the rounding. The chunk
+    tables only lay out the kernel's grid.
     """
     if head_first or not use_qk_l2norm_in_kernel:
         raise NotImplementedError("The CPU platform takes token-major, unnormalised q and k.")

@@ -26,9 +26,11 @@ class GdnServer(StockServer):
         self._cache.manager.steps.processed()
 
     def _steps_to_stop(self, req: Any) -> int:
-        # The restore after a promotion takes a step of its own.
-        return super()._steps_to_stop(req) if req.gdn.live.warm else 1
+        # A restore after a promotion takes a step of its own, and so does a save in decode.
+        depth = req.kv.kv_committed_len
+        point = self._cache.manager.steps.next_reply_save(req.gdn, depth)
+        alone = not req.gdn.live.warm or (point is not None and point.depth == depth)
+        return 1 if alone else super()._steps_to_stop(req)
 
     def _skipped(self, req: Any, steps: int) -> None:
-        live = req.gdn.live
-        self._cache.manager.ledger.write(live, live.depth + steps, live.writer)
+        self._cache.manager.steps.jump(req.gdn, steps)

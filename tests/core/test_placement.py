@@ -1,148 +1,91 @@
 """Where checkpoints go, at any length, page size and chunk size."""
 
 from itertools import pairwise
-from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.placement import Boundaries, Place, Placement, Prompt, Saves
-
-quick = settings(derandomize=True, max_examples=200, deadline=None)
-PAGES = st.sampled_from([1, 2, 16, 64, 128, 256])
+from sglang_gdn_cache.core.placement import Boundaries, Place, Placement, Prompt
+from tests.core.prefills import PAGES, before, cases, depths, points, prefill, quick
 
 
-class Step(NamedTuple):
-    start: int
-    end: int
-    saves: Saves
-
-
-def prefill(placement, prompt, chunk=1 << 20):
-    """The forwards of a prefill that is granted every save."""
-    points, start, saved, steps = placement.points(prompt), prompt.restored, prompt.restored, []
-    while start < prompt.length:
-        end = min(start + chunk, prompt.length)
-        end = placement.cut(points, start, end) or end
-        saves = placement.saves(points, start, end, saved, more=end < prompt.length)
-        steps.append(Step(start, end, saves))
-        saved = max([saved, *(point.depth for point in saves if point)])
-        start = end
-    return steps
-
-
-def depths(steps):
-    return [point.depth for step in steps for point in step.saves if point]
-
-
-@st.composite
-def cases(draw, hinted=True, marked=True):
-    page, length = draw(PAGES), draw(st.integers(1, 300) | st.integers(1, 20_000))
-    depth = st.integers(0, length - 1)
-    restored = draw(st.just(0) | depth) // page * page
-    marks = sorted(draw(st.tuples(depth, depth, depth)))
-    prompt = Prompt(
-        length,
-        restored,
-        shared=max(restored, draw(st.just(0) | depth)),
-        boundaries=Boundaries(*marks) if marked and draw(st.booleans()) else Boundaries(),
-        hints=tuple(sorted(draw(st.sets(st.integers(1, length), max_size=4 * hinted)))),
-    )
-    chunk = draw(st.sampled_from([256, 512, 768, 2048, 8192]))
-    return Placement(page, tail_tokens=draw(st.sampled_from([16, 1, 100]))), prompt, chunk
-
-
-def before(placement, prompt, depth, saved):
-    """How far short of `depth` the deepest usable checkpoint falls."""
-    return depth - max(d for d in [prompt.restored, *saved] if d <= depth)
+def placed(prompt):
+    return [(point.place, point.depth) for point in points(prefill(Placement(), prompt))]
 
 
 @quick
-@given(cases())
-def test_saves_lie_on_pages_and_snapshots_where_the_kernel_has_a_state(case):
-    placement, _, _ = case
+@given(cases(Placement))
+def test_saves_lie_on_pages_and_cost_no_forward(case):
+    placement, prompt, chunk = case
     steps = prefill(*case)
-    for start, end, (snapshot, promotion) in steps:
-        assert start < end
-        if snapshot:
-            assert start < snapshot.depth < end
-            assert snapshot.depth % placement.page == (snapshot.depth - start) % 64 == 0
-        if promotion:
-            assert (promotion.depth, end % placement.page) == (end, 0)
-    assert all(a < b for a, b in pairwise(depths(steps)))
+    assert len(steps) == -((prompt.restored - prompt.length) // chunk)
+    assert all(depth % placement.page == 0 for depth in depths(steps))
+    assert all(a < b for a, b in pairwise([prompt.restored, *depths(steps)]))
 
 
 @quick
-@given(cases())
-def test_a_repeated_prompt_restores_within_the_slack(case):
-    placement, prompt, _ = case
-    if not any(hint > prompt.length - 64 for hint in prompt.hints):
-        reach = placement.slack + (64 if prompt.boundaries.reply_start else 0)
-        assert before(placement, prompt, prompt.length - 1, depths(prefill(*case))) < reach
-
-
-@quick
-@given(cases())
-def test_a_hint_is_met_to_the_page_unless_it_names_the_prompts_end(case):
+@given(cases(Placement))
+def test_every_hint_is_met_to_the_page(case):
     placement, prompt, _ = case
     saved = depths(prefill(*case))
     for hint in prompt.hints:
-        if prompt.restored < hint <= prompt.length - 64:
-            assert before(placement, prompt, hint, saved) < placement.page
+        assert hint <= prompt.restored or before(placement, prompt, hint, saved) < placement.page
 
 
 @quick
-@given(cases(hinted=False))
-def test_a_prefix_known_to_be_shared_gets_a_checkpoint_near_its_end(case):
+@given(cases(Placement, marked=False))
+def test_a_repeated_prompt_and_a_shared_prefix_restore_within_the_slack(case):
     placement, prompt, _ = case
-    reach = placement.split_tokens + 2 * placement.grid + placement.tail_tokens
-    if prompt.shared > prompt.restored:
-        assert before(placement, prompt, prompt.shared, depths(prefill(*case))) < reach
+    for depth in prompt.length - 1, prompt.shared:
+        short = before(placement, prompt, depth, depths(prefill(*case)))
+        assert short < placement.slack + placement.page
 
 
-@quick
-@given(cases(hinted=False, marked=False))
-def test_a_prompt_with_nothing_shared_costs_no_extra_forward(case):
-    placement, prompt, chunk = case
-    steps = prefill(placement, Prompt(prompt.length), chunk)
-    assert len(steps) == -(-prompt.length // chunk)
+def test_a_chat_turn_saves_its_system_prompt_its_last_message_and_where_the_next_turn_parts():
+    bounds = Boundaries(system_end=30, last_message=530, reply_start=990, reply_header=3)
+    assert placed(Prompt(995, boundaries=bounds)) == [
+        (Place.SYSTEM, 30),
+        (Place.MESSAGE, 530),
+        (Place.PROMPT, 993),
+    ]
 
 
-@quick
-@given(cases())
-def test_a_prefill_is_cut_at_most_once_for_each_point_that_is_worth_it(case):
-    placement, prompt, _ = case
-    worth = sum(point.worth_a_forward for point in placement.points(prompt))
-    assert len(prefill(placement, prompt)) <= 1 + worth
+def test_a_prompt_that_ends_with_its_header_can_be_sent_again():
+    bounds = Boundaries(reply_start=990, reply_header=3)
+    assert placed(Prompt(993, boundaries=bounds)) == [(Place.PROMPT, 992)]
 
 
-@quick
-@given(PAGES, st.integers(1, 600), st.integers(0, 600), st.booleans())
-def test_a_reply_is_saved_at_its_last_page_and_more_often_only_if_it_may_stop(
-    page, first, new_tokens, may_stop
+def test_a_message_just_past_the_restore_gets_no_slot():
+    bounds = Boundaries(system_end=30, last_message=502, reply_start=990)
+    assert placed(Prompt(995, restored=500, boundaries=bounds)) == [(Place.PROMPT, 990)]
+
+
+@pytest.mark.parametrize(
+    ("shared", "system_end", "branches"),
+    [(40, None, [40]), (501, None, [485, 501]), (501, 497, [497]), (999, None, [984])],
+)
+def test_a_branch_is_saved_where_prompts_part_and_short_of_what_chance_may_add(
+    shared, system_end, branches
 ):
-    last = first + new_tokens
-    saved = [
-        d for d in range(first, last + 1) if Placement(page).promotes_in_decode(d, last, may_stop)
-    ]
-    assert all(depth % page == 0 and depth < last for depth in saved)
-    if page == 1:
-        assert saved == []
-    elif last % page and last // page * page >= first:
-        assert saved[-1] == last // page * page
-    assert may_stop or len(saved) <= 1
-
-
-def test_a_first_chat_turn_saves_the_system_prompt_and_the_prompt():
-    prompt = Prompt(1000, boundaries=Boundaries(system_end=700, last_message=700, reply_start=990))
-    saves = [point for step in prefill(Placement(), prompt) for point in step.saves if point]
-    assert [(point.place, point.depth) for point in saves] == [
-        (Place.SYSTEM, 700),
-        (Place.PROMPT, 956),
-    ]
+    saves = placed(Prompt(1000, shared=shared, boundaries=Boundaries(system_end)))
+    assert [depth for place, depth in saves if place is Place.BRANCH] == branches
 
 
 @pytest.mark.parametrize(("chunk", "first"), [(256, [512, 1024]), (2048, [2048, 4096])])
 def test_chunk_ends_are_saved_no_closer_than_the_setting(chunk, first):
     assert depths(prefill(Placement(), Prompt(5000), chunk))[:2] == first
+
+
+@quick
+@given(PAGES, st.integers(1, 600), st.integers(0, 900), st.booleans())
+def test_a_reply_is_saved_no_more_often_than_stock_does_and_at_its_last_page(
+    page, first, new_tokens, may_stop
+):
+    last, saved, depth = first + new_tokens, [], first
+    while point := Placement(page).reply_point(depth, last, may_stop):
+        saved.append(point.depth)
+        depth = point.depth + 1
+    stocks = [depth for depth in range(first, last) if depth % 256 == 0]
+    last_page = [depth for depth in range(first, last) if depth == last // page * page]
+    assert saved == sorted({*(stocks if may_stop else stocks[-1:]), *last_page})

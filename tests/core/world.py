@@ -47,7 +47,7 @@ class World:
         start = request.launched_to
         self.core.steps.prefill([Row(request, start, end)])
         self._forward(request, start, end)
-        self.core.computed(request, end, finished=False)
+        self.core.computed(request, end)
 
     def decode(self, request):
         request.tokens.append(len(request.tokens))
@@ -56,7 +56,7 @@ class World:
         self._forward(request, depth - 1, depth)
 
     def finish(self, request):
-        self.core.computed(request, len(request.tokens), finished=True)
+        self.core.finished(request, len(request.tokens))
         self.leave(request)
 
     def leave(self, request):
@@ -152,6 +152,7 @@ class World:
     def run(self, plan):
         self.plans.append(plan)
         self._snapshots = plan.snapshots
+        self.states |= {copy.slot: self.states[copy.live] for copy in plan.copies}
         for request, live, source in plan.fills:
             self.bound[request] = live
             self.states[live] = () if source is None else self.states[source]

@@ -26,8 +26,11 @@ def test_a_decoding_request_holds_one_slot_and_no_pin():
     with open_rig() as rig:
         rig.submit(rig.next_turn(rig.ask(text(300))) + text(200), new_tokens=20)
         rig.step(4)
-        pool = rig.core.ledger
-        assert (pool.held[Role.LIVE], pool.borrowed, rig.cache.mamba_protected_size()) == (1, 0, 0)
+        assert (
+            rig.core.ledger.held[Role.LIVE],
+            rig.core.saves.borrowed,
+            rig.cache.mamba_protected_size(),
+        ) == (1, 0, 0)
 
 
 def test_a_newcomer_evicts_a_checkpoint_rather_than_queue():
@@ -94,14 +97,36 @@ def test_a_request_stops_waiting_when_its_leader_is_aborted():
         assert rig.scheduler.last_batch.reqs == [follower]
 
 
-def test_a_hint_off_the_snapshot_grid_cuts_the_prefill():
-    with open_rig() as rig:
+@pytest.mark.parametrize("page", [1, 16])
+def test_every_row_of_a_batch_saves_at_all_of_its_hints_in_one_forward(page):
+    hints = [17, 101, 222, 399]
+    with open_rig(page_size=page, max_mamba_cache_size=32) as rig:
+        reqs = [rig.submit(text(400, seed), hints=hints) for seed in range(4)]
+        rig.drain()
+        assert rig.seen["EXTEND"] == 1
+        assert all(forwards(rig, req) == [(0, 400)] for req in reqs)
+        assert all(rig.depths().count(hint // page * page) == 4 for hint in hints)
+
+
+def test_a_newcomer_and_its_prompt_take_the_slots_of_standbys():
+    with open_rig(mamba_track_interval=64, **slots(4)) as rig:
+        for seed in 1, 2:
+            rig.submit(text(60, seed), new_tokens=30)
+        rig.step(10)
+        assert len(rig.core.saves.standbys) == 2
+        rig.submit(text(100), new_tokens=3)
+        rig.step(2)
+        assert (rig.core.saves.standbys, rig.depths()) == ({}, [84])
+
+
+def test_without_segments_a_hint_off_the_snapshot_grid_cuts_the_prefill():
+    with open_rig(cuts=True) as rig:
         assert forwards(rig, rig.ask(text(400), hints=[101])) == [(0, 101), (101, 400)]
         assert rig.ask(text(101) + text(9, seed=1)).cached_tokens == 101
 
 
 def test_a_prefill_is_not_cut_for_a_save_that_has_no_slot():
-    with open_rig(**slots(2)) as rig:
+    with open_rig(cuts=True, **slots(2)) as rig:
         rig.submit(text(5, seed=1), new_tokens=20)
         rig.step()
         req = rig.ask(text(400), hints=[101])

@@ -12,6 +12,7 @@ from sglang_gdn_cache.core.request import Save
 from sglang_gdn_cache.core.slots import Role, StateError
 from tests.races.calls import Copy, Forward
 from tests.races.rig import SPECULATION, open_rig, slots, text
+from tests.races.rules import fences_in
 
 
 def copies(rig):
@@ -32,15 +33,15 @@ def slot_of(rig, req):
 def test_an_insert_leaves_a_checkpoint_near_the_prompts_end_and_one_after_the_reply():
     with open_rig() as rig:
         rig.ask(text(300), new_tokens=10)
-        assert rig.depths() == [256, 309]
+        assert rig.depths() == [284, 309]
 
 
 def test_a_match_shrinks_to_the_deepest_checkpoint():
     with open_rig() as rig:
         first = rig.ask(text(300), new_tokens=10)
         assert rig.ask(rig.next_turn(first)).cached_tokens == 309
-        assert rig.ask(text(290) + text(9, seed=1)).cached_tokens == 256
-        assert rig.ask(text(255) + text(9, seed=1)).cached_tokens == 0
+        assert rig.ask(text(290) + text(9, seed=1)).cached_tokens == 284
+        assert rig.ask(text(283) + text(9, seed=1)).cached_tokens == 0
 
 
 def test_a_split_leaves_the_checkpoint_with_the_lower_node():
@@ -49,7 +50,7 @@ def test_a_split_leaves_the_checkpoint_with_the_lower_node():
         before = rig.checkpoints()
         assert rig.ask(text(30) + text(9, seed=1)).cached_tokens == 0
         assert rig.checkpoints().items() >= before.items()
-        assert rig.depths() == [39, 50]
+        assert rig.depths() == [30, 39, 50]
         assert rig.ask(rig.next_turn(first)).cached_tokens == 50
 
 
@@ -74,9 +75,9 @@ def test_a_pin_keeps_the_source_until_the_restoring_step_is_processed():
 
 def test_a_duplicate_insert_keeps_the_first_state_and_frees_the_second():
     with open_rig() as rig:
-        rig.ask(text(50), new_tokens=4)
+        rig.ask(text(30), new_tokens=4)
         before, free = rig.checkpoints(), free_slots(rig)
-        rig.ask(text(50), new_tokens=4)
+        rig.ask(text(30), new_tokens=4)
         assert (rig.checkpoints(), free_slots(rig)) == (before, free)
         assert rig.core.stats.skips == {Skip.EXISTS: 1}
 
@@ -87,7 +88,7 @@ def test_a_flush_forgets_every_checkpoint():
         assert rig.flush()
         assert (rig.depths(), free_slots(rig)) == ([], 6)
         assert rig.ask(rig.next_turn(first)).cached_tokens == 0
-        assert rig.depths() == [256, 306]
+        assert rig.depths() == [290, 306]
 
 
 @pytest.mark.parametrize("field", ["cache_salt", "lora_id"])
@@ -96,8 +97,8 @@ def test_no_checkpoint_crosses_a_salt_or_an_adapter(field):
         together = [rig.submit(text(300), **{field: name}) for name in ("one", "two", None)]
         rig.drain()
         assert [req.cached_tokens for req in together] == [0, 0, 0]
-        assert rig.depths().count(256) == 3
-        assert rig.ask(text(300), **{field: "two"}).cached_tokens == 256
+        assert rig.depths().count(284) == 3
+        assert rig.ask(text(300), **{field: "two"}).cached_tokens == 284
         assert rig.ask(text(300), **{field: "three"}).cached_tokens == 0
 
 
@@ -136,11 +137,30 @@ def test_a_request_that_never_decodes_publishes_its_prompt(new_tokens):
         assert rig.depths() == [20]
 
 
-def test_a_decoding_request_keeps_only_its_latest_checkpoint():
-    with open_rig(page_size=16) as rig:
-        rig.ask(text(10), new_tokens=200, stop_after=60)
-        assert rig.core.stats.saves[Place.REPLY] == 4
-        assert rig.depths() == [64]
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_reply_that_comes_back_with_another_ending_hits_as_on_stock(overlap):
+    with open_rig(disable_overlap_schedule=not overlap) as rig:
+        first = rig.ask(text(20), new_tokens=400, stop_after=300)
+        history = [*first.origin_input_ids, *first.output_ids_through_stop]
+        assert rig.ask(history[:-3] + text(9, seed=1)).cached_tokens == 256
+
+
+@pytest.mark.parametrize(("page", "depths"), [(1, [256, 305]), (16, [256])])
+def test_a_long_reply_holds_one_spare_slot_and_is_never_fenced(page, depths):
+    with open_rig(page_size=page, mamba_track_interval=64) as rig:
+        req = rig.submit(text(10), new_tokens=400, stop_after=295)
+        rig.run_until(lambda: len(req.output_ids) > 290)
+        assert (rig.core.ledger.held.total(), rig.depths(), len(copies(rig))) == (2, [], 4)
+        assert fences_in(rig.calls) == set()
+        rig.drain()
+        assert rig.depths() == depths
+
+
+def test_a_reply_that_reaches_its_limit_is_kept_to_its_last_page():
+    with open_rig(page_size=16, mamba_track_interval=64) as rig:
+        rig.ask(text(10), new_tokens=295)
+        rig.ask(text(10, seed=1), new_tokens=290)
+        assert (rig.depths(), len(copies(rig))) == ([256, 256, 288, 304], 3)
 
 
 def test_a_chunk_cut_short_by_a_decode_row_hits_at_its_own_depth():
@@ -166,11 +186,11 @@ def test_a_save_is_skipped_when_another_row_saves_the_same_prefix():
         rig.submit(text(100) + text(5, seed=1))
         rig.ask(text(100) + text(5, seed=2))
         assert rig.core.stats.skips == {Skip.DUPLICATE: 1}
-        assert rig.depths() == [64, 105, 105]
+        assert rig.depths() == [89, 105, 105]
 
 
 def test_a_save_is_skipped_before_its_reserve_when_the_prefix_has_a_checkpoint():
-    with open_rig({"max_waits": 0}, chunked_prefill_size=256) as rig:
+    with open_rig({"max_waits": 0}, cuts=True, chunked_prefill_size=256) as rig:
         rig.submit(text(200))
         # It starts beside the first request, and reaches depth 200 after that has finished.
         rig.submit(text(600), hints=[101, 200])
@@ -197,10 +217,10 @@ def test_a_save_is_skipped_when_every_slot_is_live():
 def test_a_save_is_skipped_when_it_is_worth_less_than_its_victim():
     with open_rig({"eviction": "greedy-dual"}, **slots(3)) as rig:
         for seed in (1, 2):
-            rig.ask(text(2000, seed), hints=[1990])
+            rig.ask(text(2000, seed), hints=[1984])
         rig.ask(text(100))
         assert rig.core.stats.skips[Skip.NOT_WORTH_IT] >= 1
-        assert 64 not in rig.depths()
+        assert 84 not in rig.depths()
 
 
 def test_a_save_is_cancelled_by_an_abort_between_reserve_and_publish():
@@ -220,7 +240,7 @@ def test_a_retracted_request_resumes_from_its_prompts_checkpoint():
         rig.retract_all()
         rig.step()
         assert req.retracted_stain
-        assert rig.scheduler.last_batch.prefix_lens == [256]
+        assert rig.scheduler.last_batch.prefix_lens == [284]
 
 
 @pytest.mark.parametrize("key_length", [16, 24, 48])
@@ -232,7 +252,7 @@ def test_no_insert_takes_a_state_under_a_key_of_another_length(key_length):
         slot = ledger.adopt(rig.cache.slots.take(), Role.RESERVED)
         ledger.write(slot, 24 if key_length == 24 else 32, step=1)
         with pytest.raises(StateError, match=f"keyed by {key_length} tokens"):
-            rig.core.catalog.publish(req.gdn, Save(slot, Place.HINT, 1), key_length)
+            rig.core.catalog.publish(req.gdn, Save(slot, Place.HINT), key_length)
         assert rig.depths() == []
         ledger.release(slot)
 
@@ -240,8 +260,10 @@ def test_no_insert_takes_a_state_under_a_key_of_another_length(key_length):
 @pytest.mark.parametrize("leave", ["abort", "retract"])
 @pytest.mark.parametrize("iterations", range(8))
 def test_a_request_may_leave_in_any_step(leave, iterations):
-    """Three promoted chunks, then decode steps around a promotion at depth 320."""
-    with open_rig({"chunk_tokens": 1}, page_size=16, chunked_prefill_size=128) as rig:
+    """Three promoted chunks, then decode steps around a save at depth 320."""
+    with open_rig(
+        {"chunk_tokens": 1}, page_size=16, mamba_track_interval=64, chunked_prefill_size=128
+    ) as rig:
         req = rig.submit(text(318), new_tokens=8)
         rig.step(iterations)
         rig.abort(req) if leave == "abort" else rig.retract_all()
@@ -251,10 +273,10 @@ def test_a_request_may_leave_in_any_step(leave, iterations):
         assert rig.ask(rig.model.tokens[req.rid]).cached_tokens == deepest
 
 
-@pytest.mark.parametrize("flags", [{"page_size": 16}, SPECULATION | {"mamba_track_interval": 64}])
+@pytest.mark.parametrize("flags", [{"page_size": 16}, SPECULATION])
 def test_a_reply_that_sglang_strips_from_the_cache_is_never_published(flags):
-    with open_rig(strip_thinking_cache=True, **flags) as rig:
+    with open_rig(strip_thinking_cache=True, mamba_track_interval=64, **flags) as rig:
         req = rig.submit(text(100), new_tokens=60, stop_after=50)
         req.reasoning_tokens = 1
         rig.drain()
-        assert rig.depths() == [64]
+        assert rig.depths() == [84 // rig.cache.page_size * rig.cache.page_size]

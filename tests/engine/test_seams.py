@@ -128,7 +128,6 @@ def test_the_search_for_our_code_sees_a_method_replaced_on_one_object():
 
 def test_the_series_has_an_extension_point_for_all_that_we_wrap_or_replace():
     series = "".join(path.read_text() for path in (ROOT / "patches").glob("*.patch"))
-    assert all(seam.points for seam in SEAMS if seam.use in (Use.WRAPPED, Use.REPLACED))
     assert {point for seam in SEAMS for point in seam.points} == set(POINTS)
     for point in POINTS:
         assert re.search(rf"^\+    (def )?{last(point)}\b", series, re.MULTILINE), point

@@ -1,9 +1,11 @@
 """Restore's orderings between streams, each against a slow producer, with the engine's fences."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.kernels import Restorer
 from tests.kernels.pools import ids
 
@@ -12,7 +14,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 
-SOURCE, DESTINATION = 1, 2
+SOURCE, DESTINATION, NODE = 1, 2, 3
 CHECKPOINT, STALE = 1.0, 2.0
 PROCESSED, RUNNING = 1, 2
 
@@ -32,7 +34,14 @@ class Streams:
         # Unequal priorities keep the two off one hardware queue, which would order them.
         self.schedule = torch.cuda.Stream(priority=-1)
         self.forward, self.transfer = torch.cuda.Stream(), torch.cuda.Stream()
-        self.fences = Fences(self.schedule, self.forward, [self.transfer])
+        self.fences = Fences(self.schedule, self.forward)
+        engine = SimpleNamespace(host_to_device_stream=self.transfer)
+        self.tier = SimpleNamespace(
+            cache_controller=SimpleNamespace(l2_transfer_engine=engine),
+            ongoing_load_back={},
+            _fenced_write_acks=[],
+        )
+        self.transfers = TransferFences(self.tier, self.schedule)
         self.fences.processed, self.fences.launched = PROCESSED, RUNNING
 
     def reset(self, source):
@@ -48,6 +57,7 @@ class Streams:
         with torch.cuda.stream(self.schedule):
             if fenced:
                 self.fences.before_copy(source, destination)
+                self.transfers.before_fill([NODE])
             self.restorer(*self.rows)
         torch.cuda.synchronize()
 
@@ -66,12 +76,19 @@ def after_the_destinations_last_writer(s, fenced):
 
 def after_the_destinations_write_back_to_the_host(s, fenced):
     s.reset(source=CHECKPOINT)
-    s.restore_after(s.transfer, lambda: s.seen.copy_(s.destination), fenced)
+
+    def write_back():
+        s.seen.copy_(s.destination)
+        s.tier._fenced_write_acks = [SimpleNamespace(finish_event=s.transfer.record_event())]
+        s.transfers.state_freed()
+
+    s.restore_after(s.transfer, write_back, fenced)
     return bool((s.seen == STALE).all())
 
 
 def after_the_sources_load_from_the_host(s, fenced):
     s.reset(source=STALE)
+    s.tier.ongoing_load_back[NODE] = None
     s.restore_after(s.transfer, lambda: s.source.fill_(CHECKPOINT), fenced)
     return bool((s.destination == CHECKPOINT).all())
 

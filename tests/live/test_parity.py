@@ -91,6 +91,17 @@ class TestPlantedFaults:
         assert cold <= TOLERANCE
         assert warm > 10 * TOLERANCE if fault else warm <= TOLERANCE
 
+    @pytest.mark.parametrize("fault", ["segment one token short", ""])
+    def test_only_a_misplaced_snapshot_fails_the_check(self, faulty, switch, reference, fault):
+        switch.write_text(fault)
+        faulty.flush()
+        client = Client(faulty)
+        prompt = client.tokens(300)
+        cold, warm = (error(reference, prompt, client.ask(prompt, 4)) for _ in range(2))
+        assert cached(client.answers[1][1]) == 284
+        assert cold <= TOLERANCE
+        assert warm > 10 * TOLERANCE if fault else warm <= TOLERANCE
+
 
 @pytest.mark.slow
 def test_sglang_serve_takes_the_flag(model, reference):

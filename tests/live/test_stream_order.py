@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,10 +11,10 @@ import pytest
 from sglang_gdn_cache.harness.server import Server, has_gpu
 from testbed.probes import plugin_env
 from tests.races import probe
-from tests.races.calls import Copy, Forward, LookUp, Record, Wait
+from tests.races.calls import Copy, Forward, LookUp, Wait
 from tests.races.device import Device, WrongState, states_of
 from tests.races.rig import open_rig, text
-from tests.races.rules import Race, check_order
+from tests.races.rules import Race, check_order, fences_in
 
 pytestmark = [
     pytest.mark.live,
@@ -68,16 +67,6 @@ def recording(model, tmp_path_factory):
     return SimpleNamespace(calls=probe.read(folder / "calls"), truth=truth)
 
 
-def fences_in(calls):
-    """The waits of the schedule stream for all that the forward stream has queued."""
-    return {
-        wait
-        for record, wait in pairwise(calls)
-        if isinstance(wait, Wait)
-        and (wait.stream, record) == ("schedule", Record("forward", wait.event))
-    }
-
-
 def run_in_many_orders(calls, truth):
     for seed in range(10):
         Device(truth).run(calls, seed)
@@ -88,8 +77,8 @@ def test_the_traffic_restores_snapshots_and_mixes(recording):
     batches = [call.rows for call in calls if isinstance(call, Forward)]
     restores = [call for call in calls if isinstance(call, Copy) and max(call.sources) >= 0]
     assert len(restores) > 10
-    assert {call.stream for call in restores} == {"schedule"}
-    assert any(row.snapshot for rows in batches for row in rows)
+    assert {call.stream for call in restores} == {"schedule", "forward"}
+    assert any(len(row.snapshots) > 1 for rows in batches for row in rows)
     assert any({row.end - row.start > 1 for row in rows} == {True, False} for rows in batches)
     assert 0 < len(fences_in(calls)) < len(batches)
 
@@ -126,7 +115,7 @@ def outline(calls, rid):
         (
             type(call).__name__,
             getattr(call, "stream", None),
-            [(r.start, r.end, r.snapshot and r.snapshot.depth) for r in getattr(call, "rows", ())],
+            [(r.start, r.end, [s.depth for s in r.snapshots]) for r in getattr(call, "rows", ())],
         )
         for call in calls[own[0] : own[-1] + 1]
     ]

@@ -45,7 +45,7 @@ class Row(NamedTuple):
     """What the host last wrote to `cell`. The device finds whatever is there when it looks."""
     start: int
     end: int
-    snapshot: Snapshot | None = None
+    snapshots: tuple[Snapshot, ...] = ()
 
 
 class LookUp(NamedTuple):

@@ -92,7 +92,7 @@ class Device:
             if self.states[slot] != truth[row.start] or slot in results:
                 raise WrongState(f"{row} found {self.states[slot]} in slot {slot}")
             results[slot] = truth[row.end]
-            if snapshot := row.snapshot:
+            for snapshot in row.snapshots:
                 slot = self._found[snapshot.cell] if snapshot.cell else snapshot.slot
                 if slot in results:
                     raise WrongState(f"{row} snapshots into a slot that its batch writes too")

@@ -1,6 +1,7 @@
 """Faults to plant in the cache, each with the shortest traffic that it corrupts."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
@@ -68,21 +69,36 @@ def cold_start_over_matched_kv(monkeypatch):
 
 
 def publish_at_another_depth(monkeypatch):
-    publish = steps.Steps._publish
+    publish = Catalog.publish
 
     def one_page_short(self, request, save, depth):
-        if (
-            depth - self.placement.page
-            > self.tree._requests.running[request].kv.cache_protected_len
-        ):
-            depth -= self.placement.page
+        if depth - 64 > self._tree._requests.running[request].kv.cache_protected_len:
+            depth -= self._tree._cache.page_size
         publish(self, request, save, depth)
 
-    monkeypatch.setattr(steps.Steps, "_publish", one_page_short)
+    monkeypatch.setattr(Catalog, "publish", one_page_short)
+
+
+def a_segment_one_token_short(monkeypatch):
+    order = StateDevice._order_segments
+
+    def order_short(self, wanted):
+        order(self, [snapshot._replace(depth=snapshot.depth - 1) for snapshot in wanted])
+
+    monkeypatch.setattr(StateDevice, "_order_segments", order_short)
+
+
+def a_reply_saved_on_the_schedule_stream(monkeypatch):
+    monkeypatch.setattr(Fences, "ahead_of_forward", lambda *_: nullcontext())
 
 
 def two_turns(rig):
-    rig.ask(rig.next_turn(rig.ask(text(20), new_tokens=20)))
+    rig.ask(rig.next_turn(rig.ask(text(70), new_tokens=20)))
+
+
+def a_prompt_twice(rig):
+    rig.ask(text(200))
+    rig.ask(text(200))
 
 
 def a_prompt_in_chunks(rig):
@@ -131,6 +147,8 @@ FAULTS = {
             Seen.BY_ORDER,
         ),
         Fault(source_not_pinned, newcomers_want_the_slot_of_a_hit, slots(3), Seen.BY_GUARD),
+        Fault(a_segment_one_token_short, a_prompt_twice, {}, Seen.BY_HASH),
+        Fault(a_reply_saved_on_the_schedule_stream, two_turns, {"page_size": 16}, Seen.BY_ORDER),
         Fault(cold_start_over_matched_kv, two_turns, {}, Seen.BY_GUARD),
         Fault(publish_at_another_depth, two_turns, {}, Seen.BY_GUARD),
     )

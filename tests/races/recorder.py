@@ -1,12 +1,14 @@
 """Records a scheduler's stream, event, table and copy calls. The same in a rig and in a server."""
 
 import itertools
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 from sglang.srt.runtime_context import mamba_track_grid
 
+from sglang_gdn_cache.engine.scheduler import snapshots
 from tests.races.calls import (
     Copy,
     Forward,
@@ -99,21 +101,19 @@ class Recorder:
 
     def _copy(self, restorer):
         def copy(sources, destinations):
-            self._emit(Copy(self._name(), self._virtual(sources), self._virtual(destinations)))
+            self._emit(
+                Copy(
+                    self._name(),
+                    *(_virtual(self._scheduler.tree_cache, ids) for ids in (sources, destinations)),
+                )
+            )
             restorer(sources, destinations)
 
         return copy
 
-    def _virtual(self, slots):
-        """Unified memory moves a slot's bytes. Its virtual id stays, and is what we follow."""
-        if self._scheduler.enable_unified_memory:
-            ids = self._scheduler.token_to_kv_pool_allocator.mamba_allocator.ids
-            slots = torch.where(slots < 0, slots, ids.physical_to_virtual[slots])
-        return slots.tolist()
-
     def _forward(self, forward):
         def recorded(batch, **arguments):
-            assert batch.mamba_clear_indices is None and batch.mamba_cow_dst_indices is None
+            assert batch.mamba_clear_indices is None and batch.mamba_cow_src_indices is None
             rows = []
             self._emit(LookUp(self._name(), rows))
             # As after a CUDA graph, the barrier covers the look-up and not the writes of state.
@@ -128,12 +128,32 @@ class Recorder:
         return recorded
 
 
+def _virtual(cache, slots):
+    """Unified memory moves a slot's bytes. Its virtual id stays, and is what we follow."""
+    if cache.slots.shares_memory:
+        ids = cache.token_to_kv_pool_allocator.mamba_allocator.ids
+        slots = torch.where(slots < 0, slots, ids.physical_to_virtual[slots])
+    return slots.tolist()
+
+
+def _ordered_snapshots(batch):
+    """By row, those that the layers are told to take in segments."""
+    by_row = defaultdict(list)
+    if order := snapshots.order:
+        slots = _virtual(batch.tree_cache, order.slots)
+        assert set(slots) <= set(batch.mamba_cow_dst_indices.tolist()), "they could be moved"
+        for (row, tokens), slot in zip(order.ends, slots, strict=True):
+            by_row[row].append(Snapshot(slot, batch.prefix_lens[row] + tokens))
+    return by_row
+
+
 def rows_of(batch, result):
     """What SGLang's kernels do to each row's state, given the batch's device tensors."""
     lengths, table_rows = batch.seq_lens.tolist(), batch.req_pool_indices.tolist()
     slots = batch.req_to_token_pool.get_mamba_indices(batch.req_pool_indices).tolist()
+    taken = _ordered_snapshots(batch)
     for i, (req, length, row) in enumerate(zip(batch.reqs, lengths, table_rows, strict=True)):
-        start, end, snapshot = length - 1, length, None
+        start, end = length - 1, length
         tracked = batch.mamba_track_mask is not None and batch.mamba_track_mask[i]
         if batch.forward_mode.is_extend():
             start = batch.prefix_lens[i]
@@ -141,7 +161,7 @@ def rows_of(batch, result):
                 chunks, rest = divmod(int(batch.mamba_track_seqlens[i]) - start, KERNEL_CHUNK)
                 assert chunks, "the kernels take no snapshot within their first chunk"
                 depth = start + chunks * KERNEL_CHUNK if rest else end
-                snapshot = Snapshot(int(batch.mamba_track_indices[i]), depth)
+                taken[i].append(Snapshot(int(batch.mamba_track_indices[i]), depth))
         elif batch.spec_algorithm.is_none():
             assert batch.mamba_track_mask is None, "a decode graph would keep a snapshot mask"
         else:
@@ -149,5 +169,5 @@ def rows_of(batch, result):
             grid = mamba_track_grid(batch.tree_cache.page_size)
             if start // grid < end // grid and (slot := int(batch.mamba_track_indices[i])):
                 cell = ("offer", row, batch.mamba_track_buffer_indices[i])
-                snapshot = Snapshot(slot, end // grid * grid, cell)
-        yield Row(req.rid, ("live", row), slots[i], start, end, snapshot)
+                taken[i].append(Snapshot(slot, end // grid * grid, cell))
+        yield Row(req.rid, ("live", row), slots[i], start, end, tuple(taken[i]))

@@ -43,12 +43,14 @@ def text(length, seed=0):
 
 
 @contextmanager
-def open_rig(options=None, seed=0, checked=True, **flags):
+def open_rig(options=None, seed=0, checked=True, cuts=False, **flags):
     """`options` are the cache's and `flags` are SGLang's. A checked rig ends with all checks."""
     flags = SIZES | flags
     model = HashModel(flags["max_total_tokens"] + 128 * flags["max_mamba_cache_size"] + 1024, seed)
     variables = {variable_of(name): str(value) for name, value in (options or {}).items()}
     variables |= dict.fromkeys(_SGLANG_CHECKS if checked else (), "1")
+    if cuts:
+        variables["SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND"] = "1"
     with ExitStack() as stack:
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)

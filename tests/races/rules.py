@@ -5,6 +5,7 @@ issued: by being on one stream, or through an event.
 """
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 from tests.races.calls import Copy, Forward, HostWait, LookUp, Record, Wait, WriteTable
 
@@ -40,6 +41,16 @@ def check_order(calls):
     return crossings
 
 
+def fences_in(calls):
+    """The waits of the schedule stream for all that the forward stream has queued."""
+    return {
+        wait
+        for record, wait in pairwise(calls)
+        if isinstance(wait, Wait)
+        and (wait.stream, record) == ("schedule", Record("forward", wait.event))
+    }
+
+
 def _uses(call):
     """Each (place, whether it is written)."""
     match call:
@@ -50,8 +61,8 @@ def _uses(call):
             yield from ((f"slot {slot}", True) for slot in destinations)
         case LookUp(_, rows):
             yield from ((row.cell, False) for row in rows)
-            snapshots = (row.snapshot for row in rows if row.snapshot)
+            snapshots = (snapshot for row in rows for snapshot in row.snapshots)
             yield from ((snapshot.cell, False) for snapshot in snapshots if snapshot.cell)
         case Forward(_, rows):
             yield from ((f"slot {row.slot}", True) for row in rows)
-            yield from ((f"slot {row.snapshot.slot}", True) for row in rows if row.snapshot)
+            yield from ((f"slot {each.slot}", True) for row in rows for each in row.snapshots)

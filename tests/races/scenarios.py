@@ -99,7 +99,8 @@ def scenarios(draw, speculative=False, unified=False):
             "max_total_tokens": min(flags["max_total_tokens"], 1280),
         }
     if speculative:
-        flags |= SPECULATION | {"mamba_track_interval": 64}
+        flags |= SPECULATION
+    flags |= {"mamba_track_interval": 64, "cuts": draw(_one_of(False, False, True))}
     flags["enable_mixed_chunk"] = draw(st.booleans())
     options = {
         "eviction": draw(_one_of("learned", "lru", "greedy-dual")),

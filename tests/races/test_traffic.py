@@ -27,7 +27,7 @@ def explore(count, **kind):
         seen.update(restores=stats.restores, evictions=stats.evictions)
         seen.update(retractions=sum(req.retracted_stain for req in rig.reqs))
         rows = [row for call in rig.calls if isinstance(call, Forward) for row in call.rows]
-        seen.update(verify_snapshots=sum(bool(r.snapshot and r.snapshot.cell) for r in rows))
+        seen.update(verify_snapshots=sum(bool(s.cell) for r in rows for s in r.snapshots))
 
     holds()
     return set(+seen)

@@ -35,8 +35,8 @@ def caches(monkeypatch):
     ("first", "second", "stock", "ours"),
     [
         (Request(0, 1000, 300), Request(60, 1500, 1, 0, 1300), 1280, 1299),
-        (Request(0, 1000, 300), Request(60, 1000, 1, 0, 1000), 0, 960),
-        (Request(0, 2010, 1500), Request(1, 2010, 1, 0, 2000), 0, 1984),
+        (Request(0, 1000, 300), Request(60, 1000, 1, 0, 1000), 0, 984),
+        (Request(0, 2010, 1500), Request(1, 2010, 1, 0, 2000), 0, 1994),
         (Request(0, 8200, 1), Request(60, 5200, 1, 0, 5000), 0, 4096),
     ],
     ids=["next turn", "regenerate", "sibling of a decoding request", "fork"],
@@ -49,7 +49,7 @@ def test_hits_are_those_of_live_servers(first, second, stock, ours):
 
 def test_a_reply_is_cached_only_once_its_request_has_ended():
     early, late = (Request(seconds, 1500, 1, 0, 1300) for seconds in (4, 5))
-    assert replay([Request(0, 1000, 300), early], "gdn").cached[1] == 960
+    assert replay([Request(0, 1000, 300), early], "gdn").cached[1] == 984
     assert replay([Request(0, 1000, 300), late], "gdn").cached[1] == 1299
 
 
@@ -102,7 +102,7 @@ def test_counting_bytes_hits_as_much_as_sglangs_unified_memory(chat):
 def test_the_policy_prices_a_state_by_its_bytes_in_sglangs_unified_memory(chat, caches):
     replay(chat[:30], "gdn", TIGHT // 2, arena=True)
     assert caches[0].slots.state_tokens == pytest.approx(3000, rel=0.01)
-    assert caches[0].stats.evictions > 0
+    assert caches[0].manager.stats.evictions > 0
 
 
 def test_replaying_several_chunks_as_one_changes_no_hit(chat, monkeypatch):

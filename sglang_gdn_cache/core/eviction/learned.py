@@ -30,12 +30,6 @@ class Learned(Policy):
             self._rank(candidate.parent)
         return self._score(candidate, place is Place.REPLY)
 
-    def withdraw(self, key: int) -> None:
-        if claims := self.checkpoints[key].claims:
-            own = claims.pop(0)
-            own.holder = None
-            self._log.forget(own)
-
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         return sum(map(self._log.rate, checkpoint.claims)) * self._density(checkpoint, is_leaf)
 

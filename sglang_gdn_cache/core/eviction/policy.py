@@ -89,9 +89,6 @@ class Policy:
         self._removed(checkpoint)
         self._rank(above)
 
-    def withdraw(self, key: int) -> None:
-        """The checkpoint was only a stand-in for a later one: learn nothing from it."""
-
     def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
         """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
 

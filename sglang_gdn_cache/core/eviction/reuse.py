@@ -17,6 +17,7 @@ MAX_CLAIMS = 1 << 16
 WINDOW = 64
 """How many tokens a fingerprint reads."""
 _CELL = 256
+_ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +81,7 @@ class ReuseLog:
         if claim is None:
             return
         visit.resumed = claim.depth
-        if claim.uses < 2 and claim.place in (Place.PROMPT, Place.REPLY, Place.MESSAGE):
+        if claim.uses < 2 and claim.place in _ENDS_A_TURN:
             visit.turn = claim.turn + 1
         claim.cohort.leave(claim.age, reused=True)
         claim.uses += 1

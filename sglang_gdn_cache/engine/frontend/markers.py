@@ -3,7 +3,7 @@
 import logging
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any, Self
@@ -33,6 +33,8 @@ class Markers:
     user: Tokens = ()
     assistant: Tokens = ()
     reply_end: Tokens = ()
+    reply_header: Tokens = field(default=(), kw_only=True)
+    """As much of a generation prompt as stays when the reply has become a past one."""
 
     @classmethod
     def learn(cls, tokenizer: Any, override: str | None = None) -> Self:
@@ -46,7 +48,9 @@ class Markers:
                 template = Path(override).read_text()
             elif override:
                 logger.warning("Message boundaries follow the tokenizer, not %s.", override)
-            return cls(*_Probe(tokenizer, template).markers())
+            probe = _Probe(tokenizer, template)
+            markers = cls(*probe.markers())
+            return replace(markers, reply_header=probe.reply_header(markers.assistant))
         # A template is a program of the model's, and may raise anything.
         except Exception as error:
             logger.warning("No checkpoints at message boundaries: %s", error)
@@ -60,7 +64,9 @@ class Markers:
         if not len(starts):
             return Boundaries()
         messages = starts[:-1] if self._is_open_reply(ids[starts[-1] :]) else starts
+        last = tuple(ids[starts[-1] :][: len(self.reply_header)].tolist())
         return Boundaries(
+            reply_header=_shared(last, self.reply_header) if len(messages) < len(starts) else 0,
             system_end=self._system_end(ids, starts),
             last_message=int(messages[-1]) if len(messages) else None,
             reply_start=int(starts[-1]) if len(messages) < len(starts) else None,
@@ -130,6 +136,17 @@ class _Probe:
             head = head[1:]
         opener = self._marker(head)
         return opener if _SYSTEM in text and opener != user else ()
+
+    def reply_header(self, opener: Tokens) -> Tokens:
+        chat = [("user", _QUESTION)]
+        texts = [self._render(chat, add_generation_prompt=True)]
+        # White space at a reply's start may merge with the header's last token.
+        for answer in _ANSWER, "\n" + _ANSWER:
+            texts.append(self._render([*chat, ("assistant", answer), ("user", _FOLLOW_UP)]))
+        prompt, *past = (self._encode(text.partition(_QUESTION)[2]) for text in texts)
+        kept = prompt[: min(_shared(prompt, each) for each in past)]
+        starts = [i for i in range(len(kept)) if kept[i : i + len(opener)] == opener]
+        return kept[starts[0] :] if starts else opener
 
     def _split(self, gap: str, closing: str) -> tuple[Tokens, Tokens]:
         tokens = self._encode(gap)

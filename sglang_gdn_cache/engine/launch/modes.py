@@ -108,12 +108,13 @@ MODES = (
         "No checkpoint crosses adapters.",
     ),
     _source(
-        "A GPU, with the Triton GDN kernels and CUDA graphs",
+        "A GPU, with CUDA graphs",
         lambda launch: launch.args.device not in (None, "cpu"),
-        "Nothing has run on a GPU; `make gpu-check` tests yours.",
+        "Nothing has run on a GPU; `make gpu-check` tests yours. SGLang chooses the GDN kernels by "
+        "the card, FlashInfer's for prefill on an H100, and the start-up log names them.",
     ),
     _source(
-        "The FlashInfer GDN kernels",
+        "--linear-attn-*-backend flashinfer",
         lambda launch: "flashinfer" in launch.linear_kernels,
         "--linear-attn-backend flashinfer is applied to prefill and decode one by one, since "
         "SGLang turns snapshots off for the combined flag.",
@@ -131,7 +132,8 @@ MODES = (
     _source(
         "Other GDN, KDA and Mamba2 models",
         lambda launch: launch.snapshots and not any(mode.applies(launch) for mode in _RUN_MODELS),
-        "They use the same pool and the same snapshot fields.",
+        "They use the same pool. KDA and Mamba2 layers take one snapshot in a forward, so their "
+        "prefills are cut.",
         needs_model=True,
     ),
     _refused(

@@ -9,16 +9,17 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import modes, settings
 from sglang_gdn_cache.engine.launch.flags import require_supported_sglang
 
-REQUIRED = {
-    # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
-    "mamba_radix_cache_strategy": "extra_buffer",
-    # Decode saves by promotion. A decode graph must never see a snapshot mask: it would keep it.
+# Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
+_STRATEGY = {"mamba_radix_cache_strategy": "extra_buffer"}
+_BEFORE_THE_MODEL = {
+    # Decode saves by our own copy. A decode graph must never see a snapshot mask: it would keep it.
     "disable_mamba_decode_tracking": True,
     # Lifts the cap of one state per path.
     "hybrid_cache_checkpoints_level": 3,
     # Without it the OpenAI and Anthropic routes report no cached tokens.
     "enable_cache_report": True,
 }
+REQUIRED = _STRATEGY | _BEFORE_THE_MODEL
 
 
 def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -40,6 +41,9 @@ def with_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
     if settings.enabled():
         modes.refuse(server_args)
     previous(server_args)
+    if settings.enabled():
+        # Only now: on sm_100 a model's defaults read it, to choose attention kernels and pages.
+        declare_resolution(server_args, "sglang-gdn-cache", **_STRATEGY)
 
 
 def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
@@ -50,7 +54,7 @@ def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
 
 
 def _required(args: Any) -> dict[str, Any]:
-    required: dict[str, Any] = dict(REQUIRED)
+    required: dict[str, Any] = dict(_BEFORE_THE_MODEL)
     if args.speculative_algorithm is not None:
         # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
         del required["disable_mamba_decode_tracking"]

@@ -32,7 +32,8 @@ class Settings:
     )
     split_tokens: int = _option(
         128,
-        "A prefill is split for a checkpoint only if that checkpoint saves this many tokens.",
+        "The tokens that a checkpoint must save for a request to wait for it, or, in a mode "
+        "that cuts prefills, to be worth one more forward.",
         least=1,
     )
     chunk_tokens: int = _option(

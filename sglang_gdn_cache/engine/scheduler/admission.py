@@ -42,6 +42,7 @@ class GdnPrefillAdder(PrefillAdder):
             and admission.cut(request, start, len(request.tokens)) is not None
         ):
             return AddReqResult.OTHER  # SGLang tracks one unfinished prefill at a time.
+        self._reclaim_standbys(req)
         self._takes_over = req if self._only_its_hit_is_left(req) else None
         result = super().add_one_req(req, has_chunked_req, truncation_align_size)
         if not self.can_run_list or self.can_run_list[-1] is not req:
@@ -52,7 +53,7 @@ class GdnPrefillAdder(PrefillAdder):
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         # SGLang would wait for a request to finish, but borrowed slots come back within a step.
-        borrowed = self.tree_cache.manager.ledger.borrowed
+        borrowed = self.tree_cache.manager.saves.borrowed
         return not borrowed and super().batch_is_full_after_rejection(req)
 
     def floor_chunked_tokens(self, trunc_len: int, remaining: int) -> int:
@@ -85,6 +86,15 @@ class GdnPrefillAdder(PrefillAdder):
         ):
             return None
         return (cut - prefix_len) // cut_alignment * cut_alignment or None
+
+    def _reclaim_standbys(self, req: Req) -> None:
+        """SGLang's budget sees free and evictable slots, and a standby is neither."""
+        saves = self.tree_cache.manager.saves
+        if saves.standbys:
+            needed = super()._state_slots_for_req(req, include_host_hit=True)
+            with self._lock_node(req.last_node):
+                while not self.memory_budget.state_slots_fit(needed) and saves.give_up_a_standby():
+                    pass
 
     def _only_its_hit_is_left(self, req: Req) -> bool:
         cache = self.tree_cache

@@ -14,11 +14,11 @@ from sglang.srt.runtime_context import (
 )
 
 from sglang_gdn_cache.core.eviction import POLICIES
+from sglang_gdn_cache.core.grid_placement import GridPlacement
 from sglang_gdn_cache.core.manager import Manager
 from sglang_gdn_cache.core.placement import Placement
 from sglang_gdn_cache.core.plan import Row
-from sglang_gdn_cache.core.slots import Role, StateError
-from sglang_gdn_cache.core.steps import Speculation
+from sglang_gdn_cache.core.slots import Role, SlotId, StateError
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.report import meta_info_of
 from sglang_gdn_cache.engine.launch.settings import Settings
@@ -26,7 +26,7 @@ from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.device import StateDevice
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
-from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
@@ -43,6 +43,8 @@ from sglang_gdn_cache.engine.seams.shapes import (
 class GdnRadixCache(EvictingCache):
     """SGLang's tree, with checkpoints saved by promotion and one slot per running request."""
 
+    placement_class = Placement
+
     def __init__(self, params: CacheParams) -> None:
         # With a cap of none per path, `evict_excess_path_states` drops any state that we expose.
         with get_exec().mamba.override(mamba_path_state_cap=0):
@@ -52,26 +54,26 @@ class GdnRadixCache(EvictingCache):
         self._reported_changes = -1
         self.requests = Requests()
         self.slots = PoolAllocator(self, self.requests)
-        self.states = StateDevice(self, self.requests, self.slots)
+        self.states = StateDevice(
+            self, self.requests, self.slots, self.placement_class is Placement
+        )
         self.tree = RadixTree(
             self,
             self.requests,
             self.slots,
             insert=super().checkpoint_into_tree,
             evict_leaf=self._evict_leaf_unseen,
-            freed=lambda slot: self.manager.freed(slot),
+            freed=self._freed,
         )
-        placement = Placement(
+        placement = self.placement_class(
             page=params.page_size,
             snapshot_interval=mamba_cache_chunk_size(),
             tail_tokens=settings.tail_tokens,
             split_tokens=settings.split_tokens,
             chunk_tokens=settings.chunk_tokens,
+            reply_interval=mamba_track_grid(params.page_size),
         )
-        speculation = None
-        if get_spec().speculative_algorithm:
-            interval = mamba_track_grid(params.page_size)
-            speculation = Speculation(max_speculative_num_draft_tokens(), interval)
+        speculates = get_spec().speculative_algorithm is not None
         self.manager = Manager(
             self.tree,
             self.slots,
@@ -79,7 +81,7 @@ class GdnRadixCache(EvictingCache):
             placement,
             POLICIES[settings.eviction],
             settings.max_waits,
-            speculation,
+            max_speculative_num_draft_tokens() if speculates else 0,
         )
         self._own_the_checkpoints()
 
@@ -128,7 +130,14 @@ class GdnRadixCache(EvictingCache):
         kv.mamba_cow_src_index = None
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
-        self.manager.computed(self.requests.of(req), up_to, req.finished())
+        event = self.manager.finished if req.finished() else self.manager.computed
+        event(self.requests.of(req), up_to)
+
+    def claim_kv_row(self, req: Req) -> bool:
+        """SGLang inserts nothing of a request whose verify overran its end. Its saves hold."""
+        if req.skip_radix_cache_insert and req.finished() and req.kv.holds_kv:
+            self.manager.finished(self.requests.of(req), req.owned_kv_len(), overran=True)
+        return super().claim_kv_row(req)
 
     def lease_checkpoint_state_slots(self, reqs: Sequence[Req]) -> AbstractContextManager[None]:
         return nullcontext()
@@ -161,20 +170,11 @@ class GdnRadixCache(EvictingCache):
         return GdnPrefillAdder
 
     def attach_streams(self, schedule_stream: Stream, forward_stream: Stream) -> None:
-        transfers = []
+        if get_schedule().launches_before_result and forward_stream is not schedule_stream:
+            slots_move = get_memory().enable_unified_memory
+            self.states.fences = Fences(schedule_stream, forward_stream, slots_move)
         if self.cache_controller is not None:
-            engine = self.cache_controller.l2_transfer_engine
-            transfers = [
-                engine.device_to_host_stream,
-                engine.fenced_device_to_host_stream,
-                engine.host_to_device_stream,
-            ]
-        self.states.fences = Fences(
-            schedule_stream,
-            forward_stream if get_schedule().launches_before_result else schedule_stream,
-            transfers,
-            slots_move=get_memory().enable_unified_memory,
-        )
+            self.states.transfers = TransferFences(self, schedule_stream)
 
     def before_launch(self, batch: Batch) -> None:
         # SGLang would clear a new slot on the forward stream, after our restore had filled it.
@@ -202,6 +202,11 @@ class GdnRadixCache(EvictingCache):
     def request_meta_info(self, req: Req) -> object:
         return meta_info_of(req)
 
+    def _freed(self, slot: SlotId) -> None:
+        if self.states.transfers is not None:
+            self.states.transfers.state_freed()
+        self.manager.freed(slot)
+
     def _own_the_checkpoints(self) -> None:
         tree = self.tree
         if seams.patched():
@@ -214,3 +219,9 @@ class GdnRadixCache(EvictingCache):
         component.prepare_for_caching_req = tree.prepare_for_caching_req
         component.cleanup_after_caching_req = tree.cleanup_after_caching_req
         component._free_mamba_value = tree.freed_by_tree
+
+
+class CuttingCache(GdnRadixCache):
+    """For a model or mode whose prefill cannot run in segments."""
+
+    placement_class = GridPlacement

@@ -1,14 +1,17 @@
 """The device port: turns a step's plan into queued work. Nothing here reads a device value."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 from sglang.srt.utils.device import async_h2d
 
-from sglang_gdn_cache.core.plan import Offer, Plan, Snapshot
+from sglang_gdn_cache.core.plan import Copy, Offer, Plan, Snapshot
 from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.core.slots import SlotId
+from sglang_gdn_cache.engine.scheduler import snapshots
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
-from sglang_gdn_cache.engine.scheduler.fences import Fences
+from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import Batch, ReqKv, TreeCache
 from sglang_gdn_cache.kernels import CLEAR
@@ -17,26 +20,39 @@ Copier = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 class StateDevice:
-    def __init__(self, cache: TreeCache, requests: Requests, allocator: PoolAllocator) -> None:
+    def __init__(
+        self, cache: TreeCache, requests: Requests, allocator: PoolAllocator, in_segments: bool
+    ) -> None:
         self._table, self._pools = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._running, self._indices = requests.running, allocator.indices
+        self._in_segments = in_segments
+        self._in_flight: deque[torch.Tensor] = deque(maxlen=6)
+        """Ids that the forward stream reads, kept from reuse until their step is processed."""
         self._offered: list[ReqKv] = []
         self.fences = Fences()
+        self.transfers: TransferFences | None = None
         self.restorer: Copier | None = None
         """None where slots have no tensors behind them, as in a replay."""
+        self.layers = 0
+        """How many of the model's layers must each take a snapshot."""
         self.batch: Batch | None = None
         """The one in preparation."""
 
     def run(self, plan: Plan) -> None:
-        if plan.snapshots:
-            self._track(plan.snapshots)
         if plan.offers:
             self._offer(plan.offers, plan.step)
         if plan.fills:
             self._fill(plan)
+        if plan.copies:
+            self._copy(plan.copies)
+        if plan.snapshots and self._in_segments:
+            self._order_segments(plan.snapshots)
+        elif plan.snapshots:
+            self._track(plan.snapshots)
 
     def launched(self, step: int) -> None:
         self.fences.launched, self.batch = step, None
+        snapshots.collect(self.layers)
         while self._offered:
             self._offered.pop().mamba_next_track_idx = None
 
@@ -44,7 +60,8 @@ class StateDevice:
         self.fences.processed = step
 
     def before_publish(self, writer: int) -> None:
-        self.fences.before_publish(writer)
+        if self.transfers is not None:  # The host tier copies a new checkpoint at once.
+            self.fences.behind(writer)
 
     def decode_depth(self, request: Request) -> int:
         return self._running[request].kv.kv_committed_len
@@ -61,19 +78,52 @@ class StateDevice:
         for kv, live in zip(kvs, lives, strict=True):
             kv.mamba_pool_idx = live[0]
         self.fences.before_copy(plan.source_writer, plan.destination_writer)
+        if self.transfers is not None:
+            hits = fills[: len(sources)]
+            self.transfers.before_fill(self._running[hit.request].last_node for hit in hits)
         ids = torch.cat(lives + sources)
         rows = self._to_device([kv.req_pool_idx for kv in kvs], torch.int64)
         # After the fence: the forward of a promoted row finds its old slot through this table.
         self._table.req_index_to_mamba_index_mapping[rows] = ids[: len(fills)].to(torch.int32)
         if self.restorer is not None:
-            physical = self._pools.state_ids(self._table.state_sub_pool).ids(ids).to(torch.int64)
+            physical = self._physical(ids)
             clears = physical.new_full((len(fills) - len(sources),), CLEAR)
             self.restorer(torch.cat([physical[len(fills) :], clears]), physical[: len(fills)])
 
-    def _track(self, snapshots: Sequence[Snapshot]) -> None:
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        if self.restorer is None:
+            return
+        lives = torch.cat([self._indices[copy.live] for copy in copies])
+        self._in_flight.append(sources := self._physical(lives))
+        destinations = self._written([copy.slot for copy in copies])
+        with self.fences.ahead_of_forward(torch.get_device_module(self._table.device).stream):
+            self.restorer(sources, destinations)
+
+    def _order_segments(self, wanted: Sequence[Snapshot]) -> None:
+        assert self.batch is not None
+        if self.restorer is not None:
+            starts = self.batch.prefix_lens
+            ends = [(row, depth - starts[row]) for row, depth, _ in wanted]
+            slots = self._written([snapshot.slot for snapshot in wanted])
+            snapshots.place(snapshots.Order(list(self.batch.extend_lens), ends, slots))
+
+    def _written(self, slots: Sequence[SlotId]) -> torch.Tensor:
+        """Where slots lie that the forward stream is to write, unknown to SGLang's kernels."""
+        assert self.batch is not None
+        ids = torch.cat([self._indices[slot] for slot in slots])
+        # With no sources SGLang copies nothing, but unified memory holds these slots in place.
+        earlier = self.batch.mamba_cow_dst_indices
+        self.batch.mamba_cow_dst_indices = ids if earlier is None else torch.cat((earlier, ids))
+        self._in_flight.append(physical := self._physical(ids))
+        return physical
+
+    def _physical(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._pools.state_ids(self._table.state_sub_pool).ids(ids).to(torch.int64)
+
+    def _track(self, wanted: Sequence[Snapshot]) -> None:
         """Ask for SGLang's own snapshots: at most one for a row, on the kernel's grid."""
-        batch, by_row = self.batch, {snapshot.row: snapshot for snapshot in snapshots}
-        assert batch is not None and len(by_row) == len(snapshots)
+        batch, by_row = self.batch, {snapshot.row: snapshot for snapshot in wanted}
+        assert batch is not None and len(by_row) == len(wanted)
         rows = range(len(batch.reqs))
         padding = batch.req_pool_indices.new_zeros(1, dtype=torch.int64)
         # SGLang floors this length to its grid, but reads one on the grid as "the final state".

@@ -1,8 +1,11 @@
 """Ordering between the schedule stream and the streams that also touch slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
-from sglang_gdn_cache.engine.seams.shapes import Stream
+from sglang_gdn_cache.engine.seams.shapes import Event, Stream, TreeCache
+
+Enter = Callable[[Stream], AbstractContextManager[object]]
 
 
 class Fences:
@@ -10,18 +13,16 @@ class Fences:
 
     At most one step is unprocessed when the next is prepared, so waiting for the forward
     stream waits for exactly that forward, and a step that needs no fence records no event.
+    Without overlap there is one stream, and no fence.
     """
 
     def __init__(
         self,
         schedule_stream: Stream | None = None,
         forward_stream: Stream | None = None,
-        transfer_streams: Sequence[Stream] = (),
         slots_move: bool = False,
     ) -> None:
-        self._schedule = schedule_stream
-        self._forward = forward_stream
-        self._transfers = transfer_streams
+        self._schedule, self._forward = schedule_stream, forward_stream
         self._slots_move = slots_move
         self.launched = 0
         self.processed = 0
@@ -29,21 +30,40 @@ class Fences:
     def before_copy(self, source_writer: int, destination_writer: int) -> None:
         """Order a restore behind the last users of its sources and destinations."""
         # Unified memory may hand out bytes that the running forward knows under another id.
-        self._wait_for(
-            self.launched if self._slots_move else max(source_writer, destination_writer)
-        )
-        for stream in self._transfers:
-            self._wait_on(stream)
+        self.behind(self.launched if self._slots_move else max(source_writer, destination_writer))
 
-    def before_publish(self, writer: int) -> None:
-        """Order the host tier's backup of a new checkpoint behind the forward that writes it."""
-        if self._transfers:
-            self._wait_for(writer)
+    def behind(self, step: int) -> None:
+        if step > self.processed and self._schedule is not None and self._forward is not None:
+            self._schedule.wait_stream(self._forward)
 
-    def _wait_for(self, step: int) -> None:
-        if step > self.processed:
-            self._wait_on(self._forward)
+    def ahead_of_forward(self, enter: Enter) -> AbstractContextManager[object]:
+        """Work queued inside runs between two forwards, so neither waits for the host."""
+        if self._schedule is None or self._forward is None:
+            return nullcontext()
+        self._forward.wait_stream(self._schedule)  # The launch that follows waits so too.
+        return enter(self._forward)
 
-    def _wait_on(self, stream: Stream | None) -> None:
-        if self._schedule is not None and stream is not None and stream is not self._schedule:
-            self._schedule.wait_stream(stream)
+
+class TransferFences:
+    """Makes the schedule stream wait for those of the host tier's transfers that touch its slots.
+
+    A write-through is never one: it only reads, and its node stays locked until it is done.
+    """
+
+    def __init__(self, cache: TreeCache, schedule_stream: Stream) -> None:
+        assert cache.cache_controller is not None
+        self._cache, self._schedule = cache, schedule_stream
+        self._loads = cache.cache_controller.l2_transfer_engine.host_to_device_stream
+        self._write_backs: dict[Event, None] = {}
+
+    def state_freed(self) -> None:
+        """A write-back frees its slot while its copy may still run."""
+        if unfinished := self._cache._fenced_write_acks:
+            self._write_backs |= dict.fromkeys(ack.finish_event for ack in unfinished)
+
+    def before_fill(self, source_nodes: Iterable[int]) -> None:
+        # The host cannot tell which slot it was handed, so the next fill stands for them all.
+        while self._write_backs:
+            self._schedule.wait_event(self._write_backs.popitem()[0])
+        if any(node in self._cache.ongoing_load_back for node in source_nodes):
+            self._schedule.wait_stream(self._loads)

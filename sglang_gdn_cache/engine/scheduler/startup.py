@@ -4,12 +4,13 @@ import logging
 from typing import Any
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_memory, get_serving
+from sglang.srt.runtime_context import get_memory, get_model, get_serving
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.launch.prefill import why_cuts
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
-from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.kernels import Restorer
 
@@ -26,10 +27,12 @@ def build_cache(ctx: Any) -> GdnRadixCache:
         raise ValueError(f"This model has no linear-attention layers. Drop {ENABLE_FLAG}.")
     slots = allocator.state_slots.schedulable_available_size()
     _check_pool(allocator.state, slots)
-    cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=GdnRadixCache)
+    cause = why_cuts(ctx.model_config)
+    cache_class = GdnRadixCache if cause is None else CuttingCache
+    cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=cache_class)
     state = allocator.state.pool.mamba_cache
     restorer = Restorer([*state.conv, state.temporal])
-    cache.states.restorer = restorer
+    cache.states.restorer, cache.states.layers = restorer, len(allocator.state.layer_map)
     cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
@@ -45,7 +48,18 @@ def build_cache(ctx: Any) -> GdnRadixCache:
         cache.page_size,
         cache.settings.eviction if cache.tree.follows_policy else "SGLang's own (host tier)",
     )
+    logger.info("GDN cache, prefill: %s", _describe_prefill(cause))
     return cache
+
+
+def _describe_prefill(cause: str | None) -> str:
+    how = "each forward saves at exact depths"
+    if cause is not None:
+        how = f"a forward saves once, on a grid, and is cut to save more, since {cause}"
+    # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
+    if (kernels := get_model().linear_attn_backends) is not None:
+        how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"
+    return f"{how}."
 
 
 def _check_hooks() -> None:

@@ -33,7 +33,11 @@ Component = int
 Tracker = dict[Component, int]
 
 
+class Event(Protocol): ...
+
+
 class Stream(Protocol):
+    def wait_event(self, event: Event) -> None: ...
     def wait_stream(self, stream: Stream) -> None: ...
 
 
@@ -49,6 +53,7 @@ class ReqKv(Protocol):
     req_pool_idx: int
     kv_committed_len: int
     cache_protected_len: int
+    holds_kv: bool
     holds_mamba: bool
     mamba_pool_idx: Tensor | None
     mamba_cow_src_index: Tensor | None
@@ -76,6 +81,7 @@ class Req(Protocol):
     beam_group: object
 
     def finished(self) -> bool: ...
+    def owned_kv_len(self) -> int: ...
     def refresh_fill_ids(self) -> None: ...
     def needs_host_load_back(self) -> bool: ...
 
@@ -214,9 +220,12 @@ class StateComponent(Protocol):
 
 @shape_of("mem_cache.l2_transfer.L2TransferEngine")
 class TransferEngine(Protocol):
-    device_to_host_stream: Stream
-    fenced_device_to_host_stream: Stream
     host_to_device_stream: Stream
+
+
+@shape_of("managers.cache_controller.HiCacheAck")
+class Ack(Protocol):
+    finish_event: Event
 
 
 @shape_of("managers.cache_controller.HiCacheController")
@@ -233,11 +242,14 @@ class TreeCache(Protocol):
     token_to_kv_pool_allocator: KvAllocator
     cache_controller: CacheController | None
     linker: object
+    ongoing_load_back: Mapping[int, object]
+    _fenced_write_acks: Sequence[Ack]
 
     def __init__(self, params: CacheParams) -> None: ...
     def reset(self) -> None: ...
     def match_prefix(self, params: MatchParams) -> MatchResult: ...
     def checkpoint_into_tree(self, req: Req, *, up_to: int) -> None: ...
+    def claim_kv_row(self, req: Req) -> bool: ...
     def is_root(self, node_id: int) -> bool: ...
     def lock(self, node_id: int, skip_lock_components: Sequence[Component] = ()) -> object: ...
     def unlock(self, lock: object) -> None: ...
@@ -296,3 +308,32 @@ class Scheduler(Protocol):
 @shape_of("layers.attention.linear.kernels.kernel_backend.LinearAttnKernelBase")
 class ScanKernel(Protocol):
     supports_track_state_snapshot: bool
+
+
+@shape_of("model_executor.forward_batch_info.ForwardBatch")
+class ForwardBatch(Protocol):
+    extend_seq_lens_cpu: Sequence[int]
+
+
+@shape_of("layers.radix_linear_attention.RadixLinearAttention")
+class LinearLayer(Protocol):
+    layer_id: int
+
+
+@shape_of("mem_cache.memory_pool.MambaPool.State")
+class LayerState(Protocol):
+    conv: Sequence[Tensor]
+    temporal: Tensor
+
+
+@shape_of("layers.attention.mamba.mamba2_metadata.ForwardMetadata")
+class ForwardMetadata(Protocol):
+    mamba_cache_indices: Tensor
+
+
+@shape_of("layers.attention.linear.gdn_backend.GDNAttnBackend")
+class GdnBackend(Protocol):
+    is_draft_worker: bool
+    forward_metadata: ForwardMetadata
+
+    def state_layer_cache(self, layer_id: int) -> LayerState: ...

@@ -40,6 +40,7 @@ _BATCH = f"{_SRT}.managers.schedule_batch.ScheduleBatch"
 _ADDER = f"{_SRT}.managers.scheduler_components.prefill_admission.PrefillAdder"
 _STREAMER = f"{_SRT}.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
 _TOKENIZER_MANAGER = f"{_SRT}.managers.tokenizer_manager.TokenizerManager"
+_GDN = f"{_SRT}.layers.attention.linear.gdn_backend"
 _BASE_CACHE = f"{_SRT}.mem_cache.base_prefix_cache.BasePrefixCache"
 _CACHE = f"{_SRT}.mem_cache.unified_radix_cache.UnifiedRadixCache"
 _REQUEST_TABLES = (
@@ -101,6 +102,8 @@ _OWN_SLOTS = "Let the cache own a request's live slot."
 _META_INFO = "Let the cache add to a request's meta_info."
 _SHOW_MARKS = "Show the cache back end each Anthropic request's marks."
 _CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
+_SEGMENTS = "Runs a layer's scan in segments, to take snapshots at exact depths."
+_ANY_DEPTH = "Let a prefill take snapshots at any depths."
 _LIST_STATE = "Let a pool list every tensor of a slot."
 
 _WRAPPED = (
@@ -137,12 +140,28 @@ _WRAPPED = (
         points="state_slots_per_request",
     ),
     _wrapped(
-        f"{_SRT}.layers.attention.linear.gdn_backend.use_track_state_snapshot",
+        f"{_GDN}.use_track_state_snapshot",
         "(kernel)",
         hook="scheduler.hooks:exact_snapshots",
         why="Takes snapshots in fp32 where the kernel can, not rounded to bf16.",
         upstream="Let a cache back end ask for fp32 snapshots.",
         points="exact_state_snapshots",
+    ),
+    _wrapped(
+        f"{_GDN}.GDNAttnBackend.forward_extend",
+        "(self, layer, forward_batch, mixed_qkv, a, b, **kwargs)",
+        hook="scheduler.snapshots:forward_extend",
+        why=_SEGMENTS,
+        upstream=_ANY_DEPTH,
+        points="",
+    ),
+    _wrapped(
+        f"{_GDN}.GDNKernelDispatcher.extend",
+        "(self, q, k, v, g, beta, *, ssm_states, cache_indices, query_start_loc, **kwargs)",
+        hook="scheduler.snapshots:scan",
+        why=_SEGMENTS,
+        upstream=_ANY_DEPTH,
+        points="",
     ),
     _wrapped(
         f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
@@ -328,6 +347,7 @@ _ON_BOTH_ROUTES = (
             "match_prefix": "(self, params)",
             "checkpoint_into_tree": "(self, req, *, up_to, **kwargs)",
             "lease_checkpoint_state_slots": "(self, reqs)",
+            "claim_kv_row": "(self, req)",
             "on_release": "(self, req, *, checkpointed)",
             "has_pinned_device_slots": FIELD,
             "lock": "(self, node_id, skip_lock_components=)",
@@ -370,7 +390,7 @@ _ON_BOTH_ROUTES = (
         Use.WRITTEN,
         _BATCH,
         _fields("mamba_cow_src_indices mamba_cow_dst_indices mamba_clear_indices"),
-        why="Cleared, since our restore replaces SGLang's copy and clear.",
+        why="Our restore replaces SGLang's copy and clear. The second lists our snapshots' slots.",
         upstream=_OWN_SLOTS,
     ),
     *_members(
@@ -416,6 +436,13 @@ _ON_BOTH_ROUTES = (
         _fields("mamba_value allow_missing_mamba"),
         why="Offers an insert a frozen slot, or none.",
         upstream="Declare these stable for a checkpoint's owner.",
+    ),
+    *_members(
+        Use.READ,
+        _CACHE,
+        _fields("_fenced_write_acks"),
+        why="A restore waits for the write-back of a slot that it may have been handed.",
+        upstream="Let the cache ask which transfers touch a slot.",
     ),
     *_members(
         Use.READ,

@@ -4,6 +4,7 @@ from array import array
 import pytest
 
 from sglang_gdn_cache.core.placement import Boundaries
+from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.engine.frontend.markers import Markers
 
@@ -78,16 +79,17 @@ def ids(tokenizer, text):
     return array("q", tokenizer.encode(text, add_special_tokens=False))
 
 
-def expected(tokenizer, text, question, reply):
+def expected(tokenizer, text, question, reply, header=""):
     offsets = text.index(question), text.rindex(question), text.rindex(reply)
-    return Boundaries(*(len(ids(tokenizer, text[:offset])) for offset in offsets))
+    depths = (len(ids(tokenizer, text[:offset])) for offset in offsets)
+    return Boundaries(*depths, reply_header=len(ids(tokenizer, reply + header)))
 
 
 @pytest.mark.parametrize("options", [{}, {"tools": [TOOL]}, {"enable_thinking": False}])
 def test_a_chatml_prompt_has_all_three_boundaries(chatml, markers, options):
     text = render(chatml, [SYSTEM, *CHAT], **options)
     assert markers.find(ids(chatml, text)) == expected(
-        chatml, text, "<|im_start|>user", "<|im_start|>assistant"
+        chatml, text, "<|im_start|>user", "<|im_start|>assistant", "\n"
     )
 
 
@@ -95,15 +97,24 @@ def test_a_chatml_prompt_has_all_three_boundaries(chatml, markers, options):
 def test_markers_come_from_the_template_not_from_chatml(style):
     template, special, question, reply = STYLES[style]
     tokenizer = with_template(template, special)
+    header = {"one marker per role": "assistant<M>", "headers after a BOS": "</H>\n\n"}.get(
+        style, ""
+    )
     markers = Markers.learn(tokenizer)
     text = render(tokenizer, [SYSTEM, *CHAT], tools=[TOOL])
-    assert markers.find(ids(tokenizer, text)) == expected(tokenizer, text, question, reply)
+    assert markers.find(ids(tokenizer, text)) == expected(tokenizer, text, question, reply, header)
     assert markers.find(ids(tokenizer, render(tokenizer, CHAT))).system_end is None
 
 
 def test_a_prompt_that_opens_with_a_question_has_no_system_end(chatml, markers):
     text = render(chatml, CHAT[:1])
-    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, len(ids(chatml, text)) - 13)
+    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, len(ids(chatml, text)) - 13, 11)
+
+
+def test_the_next_turn_parts_from_a_prompt_at_the_end_of_its_reply_header(chatml, markers):
+    first, second = (ids(chatml, render(chatml, chat)) for chat in (CHAT[:1], CHAT))
+    found = markers.find(first)
+    assert found.reply_start + found.reply_header == common_length(first, second, 1)
 
 
 def test_several_leading_system_messages_end_together(chatml, markers):
@@ -120,7 +131,7 @@ def test_without_a_generation_prompt_the_last_message_is_a_real_one(chatml, mark
 
 def test_a_reply_that_the_client_has_begun_counts_as_the_generation_prompt(chatml, markers):
     text = "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\nThe answer is"
-    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, 9)
+    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, 9, 11)
 
 
 @pytest.mark.parametrize("tokens", [[], [5], list(range(1000))])

@@ -4,12 +4,15 @@ import json
 import logging
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from sglang.srt.arg_groups.model_overrides import qwen3_5
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.engine.launch import modes, settings
 from sglang_gdn_cache.engine.launch.modes import MODES, Support
 
@@ -48,8 +51,15 @@ def resolve(model, monkeypatch):
     load_plugins()
     was_enabled = settings.enabled()
 
-    def run(*flags, path=model):
-        launch = ["--model-path", str(path), "--device", "cpu", "--enable-gdn-cache", *flags]
+    def run(*flags, path=model, ours=True):
+        launch = [
+            "--model-path",
+            str(path),
+            "--device",
+            "cpu",
+            *["--enable-gdn-cache"] * ours,
+            *flags,
+        ]
         with monkeypatch.context() as patch:
             patch.setattr(logging, "basicConfig", lambda **_: None)
             server_args = prepare_server_args(launch)
@@ -97,6 +107,39 @@ def test_flashinfer_is_named_phase_by_phase_so_that_snapshots_stay_on(resolve):
     found = resolving_view(resolve("--linear-attn-backend", "flashinfer"))
     assert found.linear_attn_prefill_backend == found.linear_attn_decode_backend == "flashinfer"
     assert found.mamba_radix_cache_strategy == "extra_buffer"
+
+
+class NoAttention:
+    attention_backend = None
+
+    def __init__(self, view):
+        self._view = view
+
+    def __getattr__(self, name):
+        return getattr(self._view, name)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--disable-overlap-schedule", "--linear-attn-backend flashinfer"]
+)
+def test_on_sm_100_the_flag_changes_neither_attention_nor_pages(
+    flags, resolve, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(qwen3_5, "get_platform", lambda: SimpleNamespace(is_sm100=True))
+    monkeypatch.setattr(qwen3_5, "get_default_attn_backend", lambda *_, **__: "trtllm_mha")
+    # On a CPU, attention kernels are chosen before the model's defaults are asked.
+    monkeypatch.setattr(qwen3_5, "resolving_view", lambda args: NoAttention(resolving_view(args)))
+    path = build_model(tmp_path, "qwen3_next")
+
+    def chosen(*more, ours):
+        found = resolving_view(resolve(*flags.split(), *more, path=path, ours=ours))
+        return found.attention_backend, found.page_size
+
+    assert chosen(ours=True) == chosen(ours=False) == ("triton", 1)
+    if not flags:
+        # What forcing the strategy from the start would choose, and a CPU then refuses.
+        with pytest.raises(ValueError, match="TRTLLM MHA"):
+            chosen("--mamba-radix-cache-strategy", "extra_buffer", ours=False)
 
 
 def markdown():
