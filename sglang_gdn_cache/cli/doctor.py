@@ -5,20 +5,23 @@ The exit status is 1 if anything would stop a server that runs the cache.
 
 import argparse
 import contextlib
+import functools
 import importlib
 import io
 import json
+import os
 import pkgutil
 import platform
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from importlib import metadata
 
 from tabulate import tabulate
 
-from sglang_gdn_cache import engine
+from sglang_gdn_cache import cpu, engine
+from sglang_gdn_cache.cpu import budget
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check as table
@@ -89,6 +92,8 @@ def _examine(launch: Sequence[str]) -> Iterator[Finding]:
         yield Finding(Status.WARNING, "launch", "flags", "Not checked; fix the problems first.")
     elif launch:
         yield from _modes(launch)
+    # Last, since a launch's flags take the place of their variables.
+    yield from _variables()
 
 
 def _finding(topic: str, subject: str, detail: str, problem: str | None = None) -> Finding:
@@ -158,8 +163,38 @@ def _plugin() -> Iterator[Finding]:
     for seam in lost:
         yield _finding("plugin", seam.target, "", "Another plugin replaces our wrapper.")
     if not lost:
-        state = "wraps nothing" if seams.patched() else "every wrapper takes hold"
-        yield _finding("plugin", "gdn_cache", f"loads, and {state}")
+        yield _finding("plugin", "gdn_cache", "loads, and every wrapper takes hold")
+
+
+def _variables() -> Iterator[Finding]:
+    readers: dict[str, Callable[[str], object]] = {
+        settings.variable_of(option.name): functools.partial(settings.parse, option.name)
+        for option in fields(settings.Settings)
+    }
+    if budget.VARIABLE in os.environ and _is_on_our_cpu_platform():
+        readers[budget.VARIABLE] = lambda _: budget.configured_mb()
+    for name, text in sorted(os.environ.items()):
+        if name in readers:
+            try:
+                yield _finding("variable", name, str(readers[name](text)))
+            except ValueError as error:
+                yield _finding("variable", name, "", str(error))
+        elif name.startswith("SGLANG_GDN_CACHE_") and name != settings.ENABLED_VARIABLE:
+            yield Finding(Status.WARNING, "variable", name, "No option has this name.")
+
+
+def _is_on_our_cpu_platform() -> bool:
+    from sglang.srt.platforms import current_platform
+
+    return type(current_platform).__module__.startswith(cpu.__name__)
+
+
+def _chat_template(name: str | None) -> None:
+    """The HTTP process loads it, long after the flags were accepted."""
+    from sglang.srt.parser.conversation import chat_template_exists
+
+    if name and not chat_template_exists(name) and not os.path.isfile(name):
+        raise ValueError(f"--chat-template {name} is neither a file nor a built-in template.")
 
 
 def _modes(launch: Sequence[str]) -> Iterator[Finding]:
@@ -173,6 +208,7 @@ def _modes(launch: Sequence[str]) -> Iterator[Finding]:
             server_args = prepare_server_args([*launch, settings.ENABLE_FLAG])
         server_args.resolve_once()
         server_args.check_server_args()
+        _chat_template(server_args.chat_template)
     except SystemExit:
         complaint = complaints.getvalue().partition(": error: ")[2].strip()
         yield _finding("launch", "flags", "", complaint or "They start no server.")

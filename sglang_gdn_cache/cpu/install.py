@@ -5,7 +5,6 @@ Each replaces a name in the module that calls it, so SGLang's kernels stay impor
 
 import functools
 import importlib
-import os
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from sglang.srt.platforms.interface import reject_out_of_tree_path
 
 from sglang_gdn_cache.cpu import (
+    budget,
     conv,
     delta_rule,
     draft_tree,
@@ -24,9 +24,9 @@ from sglang_gdn_cache.cpu import (
 )
 from sglang_gdn_cache.cpu.platform import ATTENTION_BACKEND
 
-POOL_SIZE_VARIABLE = "SGLANG_GDN_CPU_POOL_MB"
 # About 2,000 states and 250,000 tokens of the small models.
 _MIN_POOL_MB = 256
+_REQUEST_TABLE_SHARE = 1 / 8
 
 
 def _replace(module: str, **stand_ins: Any) -> None:
@@ -189,7 +189,7 @@ def limit_pools(model: torch.nn.Module) -> None:
     if hasattr(KVCacheConfigurator._profile_available_bytes, "__wrapped__"):
         return  # A draft model shares its target's budget.
     weights_mb = sum(weight.nbytes for weight in model.parameters()) >> 20
-    budget_mb = float(os.environ.get(POOL_SIZE_VARIABLE) or max(_MIN_POOL_MB, weights_mb))
+    budget_mb = budget.configured_mb() or max(_MIN_POOL_MB, weights_mb)
     _replace(
         "mem_cache.kv_cache_configurator",
         get_available_gpu_memory=lambda *_, **__: budget_mb / 1024,
@@ -202,3 +202,21 @@ def limit_pools(model: torch.nn.Module) -> None:
         return int(profile(self, 0))
 
     KVCacheConfigurator._profile_available_bytes = without_slack
+    _limit_request_table()
+
+
+def _limit_request_table() -> None:
+    """Unified memory pays for a row of the context's length for each request that may run.
+
+    SGLang plans for at least 2,048 of them, which is little on a GPU and all of our budget.
+    """
+    from sglang.srt.mem_cache.kv.sizing import _request_estimate
+
+    def within_share(plan: Any, inputs: Any) -> int:
+        running = int(_request_estimate(plan, inputs))
+        if inputs.max_running_requests is not None or inputs.budget_bytes is None:
+            return running
+        rows = inputs.budget_bytes * _REQUEST_TABLE_SHARE / (4 * inputs.req_to_token_row_width)
+        return min(running, max(1, int(rows)))
+
+    _replace("mem_cache.kv.sizing", _request_estimate=within_share)

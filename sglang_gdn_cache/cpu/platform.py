@@ -11,6 +11,8 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
+from sglang_gdn_cache.cpu import budget
+
 # Our attention stands in for this back end, which SGLang allows in every mode.
 ATTENTION_BACKEND = "triton"
 
@@ -28,6 +30,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         """There is no allocator's cache to empty, and the inherited full collection is slow."""
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
+        budget.configured_mb()  # A bad value stops the launcher, not a scheduler.
         # SGLang has by now chosen a back end of its own CPU engine, which is not installed.
         if server_args.attention_backend in (None, "intel_amx", "torch_native"):
             server_args.attention_backend = ATTENTION_BACKEND

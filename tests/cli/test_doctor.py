@@ -3,6 +3,7 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import fields
 from importlib import metadata
 from unittest import mock
 
@@ -15,6 +16,7 @@ from sglang.srt.mem_cache import registry
 
 from sglang_gdn_cache.cli import main
 from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check
 
 
@@ -125,8 +127,35 @@ def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
         ("--disable-radix-cache", "does not work with --disable-radix-cache"),
         ("--radix-cache-backend flexkv", "conflicts with"),
         ("--gdn-cache-eviction fifo", "must be one of"),
+        ("--max-mamba-cache-size 1", "Raise --max-mamba-cache-size from 1 to 2"),
+        ("--mamba-full-memory-ratio 0", "--mamba-full-memory-ratio"),
+        ("--max-running-requests 0", "--max-running-requests"),
+        ("--max-total-tokens 32 --page-size 64", "--max-total-tokens"),
+        ("--chat-template missing.jinja", "missing.jinja is neither a file"),
         ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
     ],
 )
 def test_a_launch_that_would_fail_is_a_problem(doctor, launch, flags, complaint):
     assert complaint in doctor(*launch, *flags.split())["problem"]["flags"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((settings.variable_of(option.name), "bogus") for option in fields(settings.Settings)),
+        ("SGLANG_GDN_CPU_POOL_MB", "1GB"),
+        ("SGLANG_GDN_CPU_POOL_MB", "0"),
+    ],
+)
+def test_a_variable_that_would_stop_the_server_is_a_problem(doctor, launch, name, value):
+    os.environ[name] = value
+    assert repr(value) in doctor()["problem"][name]
+    # The launcher's own resolution refuses it too.
+    assert name in doctor(*launch)["problem"]["flags"]
+
+
+def test_a_flag_overrides_a_bad_variable_and_an_unknown_one_is_a_warning(doctor, launch):
+    os.environ |= {"SGLANG_GDN_CACHE_EVICTION": "bogus", "SGLANG_GDN_CACHE_EVICT": "lru"}
+    found = doctor(*launch, "--gdn-cache-eviction", "lru")
+    assert found["problem"] == {}
+    assert list(found["warning"]) == ["SGLANG_GDN_CACHE_EVICT"]

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.launch import modes, settings
+from sglang_gdn_cache.engine.launch import limits, modes, settings
 from sglang_gdn_cache.engine.launch.flags import require_supported_sglang
 
 # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
@@ -50,6 +50,7 @@ def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
     if settings.enabled():
         modes.refuse(server_args)
+        limits.refuse(resolving_view(server_args))
         modes.warn(server_args)
 
 

@@ -4,13 +4,14 @@ SGLang drops arguments that it does not know, so each option travels to the serv
 subprocesses in an environment variable. That is also how the Python `Engine` takes them.
 """
 
+import functools
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 BACKEND = "gdn"
 ENABLE_FLAG = "--enable-gdn-cache"
-_ENABLED = "SGLANG_GDN_CACHE_ACTIVE"
+ENABLED_VARIABLE = "SGLANG_GDN_CACHE_ACTIVE"
 
 
 def _option(default: Any, text: str, **limits: Any) -> Any:
@@ -47,11 +48,28 @@ class Settings:
         "that prefix too. 0 never waits.",
         least=0,
     )
+    billing_header: str = _option(
+        "drop",
+        "What to do with the x-anthropic-billing-header block of a system prompt, which changes "
+        "on each call. Kept, it makes all that follows it miss.",
+        choices=("drop", "keep"),
+    )
+    keys: str = _option(
+        "separate",
+        "Whether requests with different prompt_cache_key values have separate caches.",
+        choices=("separate", "shared"),
+    )
 
     @classmethod
     def from_environment(cls) -> "Settings":
         given = ((option.name, os.environ.get(variable_of(option.name))) for option in fields(cls))
         return cls(**{name: parse(name, text) for name, text in given if text is not None})
+
+
+@functools.cache
+def current() -> Settings:
+    """The settings of the server that this process belongs to."""
+    return Settings.from_environment()
 
 
 def flag_of(name: str) -> str:
@@ -78,11 +96,11 @@ def parse(name: str, text: str) -> Any:
 
 def enabled() -> bool:
     """Whether this process belongs to a server that runs the cache."""
-    return _ENABLED in os.environ
+    return ENABLED_VARIABLE in os.environ
 
 
 def set_enabled(on: bool) -> None:
     if on:
-        os.environ[_ENABLED] = "1"
+        os.environ[ENABLED_VARIABLE] = "1"
     else:
-        os.environ.pop(_ENABLED, None)
+        os.environ.pop(ENABLED_VARIABLE, None)
