@@ -17,6 +17,7 @@ class Place(StrEnum):
     BRANCH = "branch"
     PROMPT = "prompt"
     SYSTEM = "system"
+    QUERY = "query"
     MESSAGE = "message"
     CHUNK = "chunk"
     DECODE = "decode"
@@ -41,6 +42,8 @@ class Boundaries:
     """The start of the generation prompt."""
     reply_header: int = 0
     """How many of its tokens the next turn will render as they are."""
+    query_end: int | None = None
+    """In a tool loop, where the next query will make the template rewrite the prompt."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Placement:
     def _marked(self, bounds: Boundaries) -> list[tuple[int | None, Place]]:
         return [
             (bounds.system_end, Place.SYSTEM),
+            (bounds.query_end, Place.QUERY),
             (bounds.last_message, Place.MESSAGE),
         ]
 

@@ -16,9 +16,12 @@ from sglang_gdn_cache.core.placement import Boundaries
 logger = logging.getLogger(__name__)
 
 Tokens = tuple[int, ...]
+Message = tuple[str, str] | dict[str, Any]
+"""A role and a content, or a message in full."""
 
 # A probe's contents. No template holds them, and trimming leaves them whole.
 _SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "ProbeS0", "ProbeQ1", "ProbeA2", "ProbeQ3"
+_REASONING, _RESULT = "ProbeR4", "ProbeT5"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Markers:
     reply_end: Tokens = ()
     reply_header: Tokens = field(default=(), kw_only=True)
     """As much of a generation prompt as stays when the reply has become a past one."""
+    tool_result: Tokens | None = None
+    """Opens a tool's result, which may look like a user's message up to there.
+
+    None unless the template keeps reasoning through a tool loop and drops it at the next query.
+    """
 
     @classmethod
     def learn(cls, tokenizer: Any, override: str | None = None) -> Self:
@@ -70,7 +78,28 @@ class Markers:
             system_end=self._system_end(ids, starts),
             last_message=int(messages[-1]) if len(messages) else None,
             reply_start=int(starts[-1]) if len(messages) < len(starts) else None,
+            query_end=self._query_end(ids, messages),
         )
+
+    def in_reply(self, token_ids: "array[int]", depth: int) -> bool:
+        """Whether the first `depth` tokens end inside one of the model's replies."""
+        if not self.user:
+            return False
+        ids = np.frombuffer(token_ids, dtype=np.int64)
+        starts = self._starts(ids[:depth])
+        return bool(len(starts)) and _begins(ids[starts[-1] :], self.assistant)
+
+    def _query_end(self, ids: NDArray[np.int64], messages: NDArray[np.intp]) -> int | None:
+        """The end of the first reply's header after the user's last query, if there is one."""
+        if self.tool_result is None:
+            return None
+        others = self.tool_result
+        end = None
+        for start in messages[::-1].tolist():
+            if _begins(ids[start:], self.user) and not (others and _begins(ids[start:], others)):
+                return end
+            end = start + len(self.reply_header)
+        return None
 
     def _starts(self, ids: NDArray[np.int64]) -> NDArray[np.intp]:
         found = ids == self.user[0]
@@ -108,7 +137,7 @@ class _Probe:
         self._tokenizer, self._template = tokenizer, template
         self._special = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
 
-    def markers(self) -> tuple[Tokens, Tokens, Tokens, Tokens]:
+    def markers(self) -> tuple[Tokens, Tokens, Tokens, Tokens, Tokens | None]:
         chat = [("user", _QUESTION), ("assistant", _ANSWER), ("user", _FOLLOW_UP)]
         text = self._render(chat)
         # What follows a message both at the end and in mid-chat closes it; the rest opens the next.
@@ -123,7 +152,30 @@ class _Probe:
         assistant = self._as_prompted(assistant, prompt) or self._as_prompted(question_end, prompt)
         if not user or not assistant:
             raise ValueError("the chat template does not open its messages with special tokens")
-        return self._system(user), user, assistant, reply_end
+        return self._system(user), user, assistant, reply_end, self._tool_result(user)
+
+    def _tool_result(self, user: Tokens) -> Tokens | None:
+        call = {"id": "probe0000", "type": "function", "function": {"name": "f", "arguments": {}}}
+        loop: list[Message] = [
+            ("user", _QUESTION),
+            {"role": "assistant", "content": _ANSWER, "tool_calls": [call]}
+            | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _REASONING),
+            {"role": "tool", "tool_call_id": call["id"], "content": _RESULT},
+        ]
+        try:
+            during = self._render(loop, add_generation_prompt=True)
+            after = self._render([*loop, ("assistant", "."), ("user", _FOLLOW_UP)])
+            gap = self._encode(_between(during, _ANSWER, _RESULT))
+        except Exception:  # The template has no tools.
+            return None
+        if after.startswith(during.partition(_RESULT)[0]):
+            return None
+        # From the last place where a user's message seems to open, to the last special token.
+        opens = [i for i in range(len(gap)) if gap[i : i + len(user)] == user]
+        opener = list(gap[opens[-1] :]) if opens else []
+        while opener and opener[-1] not in self._special:
+            opener.pop()
+        return tuple(opener) if len(opener) > len(user) else ()
 
     def _system(self, user: Tokens) -> Tokens:
         try:
@@ -168,8 +220,8 @@ class _Probe:
     def _encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _render(self, chat: Sequence[tuple[str, str]], add_generation_prompt: bool = False) -> str:
-        messages = [{"role": role, "content": content} for role, content in chat]
+    def _render(self, chat: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        messages = [m if isinstance(m, dict) else {"role": m[0], "content": m[1]} for m in chat]
         return str(
             self._tokenizer.apply_chat_template(
                 messages,

@@ -181,3 +181,40 @@ def test_an_unusable_template_finds_nothing_and_says_so_once(chatml, template, c
         markers = Markers.learn(template and with_template(template))
     assert markers.find(ids(chatml, render(chatml, [SYSTEM, *CHAT]))) == Boundaries()
     assert caplog.text.count("No checkpoints at message boundaries") == 1
+
+
+def step(path):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"path": path}}}
+    reply = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}
+    return [reply, {"role": "tool", "content": f"Text of {path}"}]
+
+
+@pytest.mark.parametrize("results_as_user", [False, True])
+def test_a_tool_loop_is_rewritten_from_the_end_of_its_query(chatml, markers, results_as_user):
+    loop = [SYSTEM, *CHAT, *step("a"), *step("b")]
+    if results_as_user:
+        loop[-1] = {"role": "user", "content": "<tool_response>\nb\n</tool_response>"}
+    during = render(chatml, loop)
+    after = render(chatml, [*loop, *CHAT[1:]])
+    kept = during[: next(i for i, char in enumerate(during) if char != after[i])]
+    assert kept.endswith("Second?<|im_end|>\n<|im_start|>assistant\n<t")
+    query_end = len(ids(chatml, kept.removesuffix("<t")))
+    assert markers.find(ids(chatml, during)).query_end == query_end
+    assert markers.find(ids(chatml, after)).query_end is None
+
+
+def test_a_template_that_rewrites_nothing_has_no_query_to_keep(chatml):
+    keeping = with_template(chatml.chat_template.replace("loop.index0 > last.question", "true"))
+    text = render(keeping, [*CHAT, *step("a")])
+    found = Markers.learn(keeping).find(ids(keeping, text))
+    assert found.last_message is not None
+    assert found.query_end is None
+
+
+def test_a_depth_is_in_a_reply_from_its_opener_to_the_next_message(chatml, markers):
+    tokens = ids(chatml, render(chatml, CHAT))
+    inside = [depth for depth in range(len(tokens) - 13) if markers.in_reply(tokens, depth)]
+    assert (
+        chatml.decode(tokens[inside[0] - 1 : inside[-1]])
+        == "<|im_start|>assistant\nOne.<|im_end|>\n"
+    )
