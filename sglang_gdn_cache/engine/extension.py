@@ -4,7 +4,7 @@ The launcher loads it whether or not the cache is on, so the heavy imports wait.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.mem_cache.extension import RadixCacheExtension
@@ -29,10 +29,3 @@ class GdnExtension(RadixCacheExtension):
 
     def validate_request(self, obj: Any, input_ids: Sequence[int] | None) -> None:
         hints.check_request(obj, input_ids)
-
-    def apply_cache_control(
-        self, body: dict[str, Any], obj: Any, tokenize: Callable[[dict[str, Any]], Sequence[int]]
-    ) -> None:
-        from sglang_gdn_cache.engine.frontend.anthropic import apply_marks
-
-        apply_marks(body, obj, tokenize)

@@ -107,7 +107,11 @@ def test_that_search_finds_a_new_contact():
 
 
 def test_the_table_lists_nothing_that_the_engine_has_stopped_using():
-    sources = (p.read_text() for p in (PACKAGE / "engine").rglob("*.py") if p.name != "table.py")
+    sources = (
+        p.read_text()
+        for p in (PACKAGE / "engine").rglob("*.py")
+        if p.parent.name != "seams" or p.stem not in ("table", "clients")
+    )
     words = set(re.findall(r"\w+", "".join(sources)))
     assert listed(Use.REPLACED, Use.CALLED, Use.WRITTEN, Use.READ) - words == set()
 

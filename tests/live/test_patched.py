@@ -77,10 +77,12 @@ class TestWithTheFlag:
         return Client(patched, request.node.name)
 
     @pytest.mark.parametrize("process", ["scheduler", "http"])
-    def test_the_package_wraps_nothing(self, patched, fork, process):
+    def test_the_package_wraps_only_what_has_no_extension_point(self, patched, fork, process):
         seen = seen_by(process, patched, fork)
         assert Path(seen["sglang"]).is_relative_to(fork)
-        assert seen["intrusions"] == []
+        assert seen["intrusions"] == sorted(
+            s.target for s in seams.SEAMS if s.hook and not s.points
+        )
 
     def test_our_options_and_our_sizing_apply(self, patched):
         log = patched.log.read_text()

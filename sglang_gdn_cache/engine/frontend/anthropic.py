@@ -1,66 +1,48 @@
-"""Gives an Anthropic request's `cache_control` marks to the cache as hints."""
+"""What differs on Anthropic's route: the billing block, `max_tokens: 0` and the usage."""
 
-import functools
-import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from sglang_gdn_cache.engine.frontend.marks import Json
 
-from sglang_gdn_cache.engine.frontend.cache_control import Json, Path, dotted, find_marks
-from sglang_gdn_cache.engine.frontend.hints import FIELD
-from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths, Tokenize
-from sglang_gdn_cache.engine.launch import settings
-
-logger = logging.getLogger(__name__)
-
-Convert = Callable[..., tuple[Any, Any]]
-
-# One for each route, so that it remembers that route's tools and system prompts.
-_depths = functools.cache(MarkDepths)
+_BILLING = "x-anthropic-billing-header:"
 
 
-def add_hints(original: Convert, chat: Any, request: Any, raw_request: Any = None) -> Any:
-    internal, converted = original(chat, request, raw_request)
-    if raw_request is not None and request._is_anthropic_messages and settings.enabled():
-        # The route has parsed the body already, and this method cannot await it.
-        body = raw_request._json
-        apply_marks(body, internal, _tokenizer(original, raw_request.app.state.anthropic_serving))
-    return internal, converted
+def drop_billing_header(body: Json) -> None:
+    """Blank the line that changes on each call. SGLang leaves out a block with no text.
+
+    `body` is not validated yet, so it may have any shape.
+    """
+    for holder, key in _system_texts(body):
+        text = holder.get(key)
+        if isinstance(text, str) and text.startswith(_BILLING):
+            holder[key] = text.partition("\n")[2].lstrip("\n")
 
 
-def apply_marks(body: Json, internal: Any, tokenize: Tokenize) -> None:
-    """Add the marks of `body` to `internal`, the request that the route has built from it."""
-    if marks := find_marks(body):
-        hints = _place(_depths(tokenize), body, marks)
-        params = internal.sampling_params
-        params["custom_params"] = (params.get("custom_params") or {}) | {FIELD: hints}
+def take_zero_max_tokens(body: Json) -> bool:
+    """Whether the request only warms the cache. If so, it is made to pass SGLang's validation."""
+    warms = type(body.get("max_tokens")) is int and body["max_tokens"] == 0
+    if warms:
+        body["max_tokens"] = 1
+    return warms
 
 
-def _place(depths: MarkDepths, body: Json, marks: list[Path]) -> list[int]:
-    try:
-        hints = depths.hints(body, marks)
-    # A template may refuse a shortened chat. The request itself is sound, and is served.
-    except Exception as error:
-        logger.warning("No checkpoints for a request's cache_control marks: %r", error)
-        return []
-    for mark, hint in zip(marks, hints, strict=True):
-        if hint is None:
-            logger.info("No checkpoint for %s.cache_control: its depth is unknown", dotted(mark))
-    return [hint for hint in hints if hint is not None]
+def count_creation(usage: Json, saved: int) -> None:
+    """Move the tokens that went into a hint's checkpoint out of `input_tokens`.
+
+    Clients add the three counts to get the prompt's length.
+    """
+    read = usage.setdefault("cache_read_input_tokens", 0)
+    created = min(max(saved - read, 0), usage["input_tokens"])
+    usage["cache_creation_input_tokens"] = created
+    usage["input_tokens"] -= created
 
 
-@functools.cache
-def _tokenizer(convert: Convert, anthropic: Any) -> Tokenize:
-    """Tokenizes a body just as the route does."""
-    chat = anthropic.openai_serving_chat
+def _system_texts(body: Json) -> Iterator[tuple[Json, str]]:
+    inline = [m for m in _objects(body.get("messages")) if m.get("role") == "system"]
+    for holder, key in [(body, "system"), *((message, "content") for message in inline)]:
+        yield holder, key
+        yield from ((block, "text") for block in _objects(holder.get(key)))
 
-    def tokenize(body: Json) -> Sequence[int]:
-        request = anthropic._convert_to_chat_completion_request(AnthropicMessagesRequest(**body))
-        internal, _ = convert(chat, request)
-        ids: Sequence[int] = internal.input_ids or chat.tokenizer_manager.tokenizer.encode(
-            internal.text
-        )
-        return ids
 
-    return tokenize
+def _objects(items: object) -> list[Json]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

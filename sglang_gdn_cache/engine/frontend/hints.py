@@ -1,27 +1,55 @@
 """Depths at which a client asks for a checkpoint."""
 
 import reprlib
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
+from sglang_gdn_cache.engine.frontend import prompts
 from sglang_gdn_cache.engine.launch import settings
 
 # A key of `custom_params`, which /generate, the OpenAI routes and Engine all carry to the Req.
 FIELD = "gdn_checkpoints"
 MAX_HINTS = 4
+# Internal: the lifetime in seconds that each of those hints asks for.
+_TTLS = "gdn_ttls"
+DEFAULT_TTL = 300
 
 
 def positions_of(req: Any) -> tuple[int, ...]:
-    """The depths that the client named, in rising order.
+    """The depths that the client named, in rising order."""
+    return tuple(sorted(ttls_of(req)))
+
+
+def ttls_of(req: Any) -> dict[int, int]:
+    """The lifetime that the client asks for, by depth.
 
     This runs in the scheduler, so it never raises: it leaves out a hint that does not fit,
     as after `--allow-auto-truncate` has cut the prompt.
     """
-    hints = _hints_in(req.sampling_params.custom_params)
+    params = req.sampling_params.custom_params
+    hints = _hints_in(params)
     if not isinstance(hints, list):
-        return ()
-    depths = {_depth(hint, len(req.origin_input_ids)) for hint in hints[:MAX_HINTS]}
-    return tuple(sorted(depth for depth in depths if depth is not None))
+        return {}
+    ttls = params.get(_TTLS)
+    if not isinstance(ttls, list) or len(ttls) != len(hints):
+        ttls = [DEFAULT_TTL] * MAX_HINTS
+    found: dict[int, int] = {}
+    for hint, ttl in zip(hints[:MAX_HINTS], ttls, strict=False):
+        if (depth := _depth(hint, len(req.origin_input_ids))) is not None:
+            found[depth] = max(ttl if type(ttl) is int else 0, found.get(depth, DEFAULT_TTL))
+    return found
+
+
+def add(sampling_params: dict[str, Any], marks: Sequence[tuple[int, int]]) -> None:
+    """Add the hint and ttl of the latest `marks`, as far as the request's own hints leave room."""
+    params = sampling_params.get("custom_params") or {}
+    own = params.get(FIELD) or []
+    if isinstance(own, list) and len(own) < MAX_HINTS:
+        marks = marks[len(own) - MAX_HINTS :]
+        sampling_params["custom_params"] = params | {
+            FIELD: own + [hint for hint, _ in marks],
+            _TTLS: [DEFAULT_TTL] * len(own) + [ttl for _, ttl in marks],
+        }
 
 
 def check(hints: object, prompt_len: int) -> None:
@@ -42,8 +70,11 @@ def check(hints: object, prompt_len: int) -> None:
 
 def check_request(obj: Any, input_ids: Sized | None) -> None:
     """Refuse a bad hint in the tokenizer manager, where a `ValueError` becomes a 400."""
+    if input_ids is None:
+        return
+    prompts.check_tokenized(obj, input_ids)
     hints = _hints_in((obj.sampling_params or {}).get("custom_params"))
-    if hints is not None and input_ids is not None:
+    if hints is not None:
         check(hints, len(input_ids))
 
 

@@ -1,4 +1,4 @@
-"""Turns a `cache_control` mark into a hint, whatever the chat template.
+"""Turns a mark into a hint, whatever the API and the chat template.
 
 Two prompts are tokenized: one as sent, and one with the very end of the marked block altered.
 The mark lies where they part. Only the side of the mark that is counted needs its full text,
@@ -9,14 +9,16 @@ start and remembered, and messages from its end.
 import copy
 import hashlib
 import json
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from sglang_gdn_cache.engine.frontend.cache_control import Json, Path
+from sglang_gdn_cache.engine.frontend.marks import Json, Path
 
 Tokenize = Callable[[Json], Sequence[int]]
 
@@ -25,34 +27,52 @@ _CLIPPED_CHARS = 64
 # Text that a prompt is unlikely to go on with, and that no tokenizer drops.
 _OTHER = "~^"
 _QUESTION = {"role": "user", "content": "?"}
-_RENDERED = ("model", "tools", "tool_choice", "system", "output_config")
+_PREAMBLE = ("tools", "tool_choice", "system", "instructions", "previous_response_id")
+_RENDERED = (
+    *_PREAMBLE,
+    *("model", "output_config", "reasoning", "reasoning_effort", "chat_template_kwargs"),
+    *("response_format", "text", "continue_final_message"),
+)
+_TEXTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "image_url", "input_image", "video_url", "audio_url", "input_audio")
+_SYSTEM_ROLES = ("system", "developer")
 
 
 class MarkDepths:
     def __init__(self, tokenize: Tokenize) -> None:
         self._tokenize = tokenize
         self._heads: OrderedDict[tuple[bytes, Path], int | None] = OrderedDict()
+        self._lock = threading.Lock()
 
     def hints(self, body: Json, marks: Sequence[Path]) -> list[int | None]:
         """Each mark as an entry of `gdn_checkpoints`, or None where it cannot be placed."""
         request = _what_is_rendered(body)
-        head = request | {"messages": [_QUESTION]}
-        # With the salt in the key, a reply's timing tells nothing of another salt's prompts.
-        digest = hashlib.blake2b(json.dumps([body.get("cache_salt"), head]).encode()).digest()
+        messages = body["messages"]
+        opening = [_as_blocks(message) for message in takewhile(_is_system, messages)]
+        if body.get("previous_response_id"):
+            opening = []
+        head = request | {"messages": [*opening, _QUESTION], "previous_response_id": None}
+        # With the tenant in the key, a reply's timing tells nothing of another's prompts.
+        tenant = [body.get(key) for key in ("cache_salt", "extra_key", "prompt_cache_key")]
+        digest = hashlib.blake2b(json.dumps([tenant, head]).encode()).digest()
         head_ids = cache(lambda: self._tokenize(head))
 
         def in_head(mark: Path) -> int | None:
             key = digest, mark
-            if key not in self._heads:
-                self._heads[key] = _parting(head_ids(), self._tokenize(_altered(head, mark)))
+            with self._lock:
+                if key in self._heads:
+                    self._heads.move_to_end(key)
+                    return self._heads[key]
+            depth = _parting(head_ids(), self._tokenize(_altered(head, mark)))
+            with self._lock:
+                self._heads[key] = depth
                 if len(self._heads) > _REMEMBERED:
                     self._heads.popitem(last=False)
-            self._heads.move_to_end(key)
-            return self._heads[key]
+            return depth
 
         return [
-            self._in_messages(request, body["messages"], mark)
-            if mark[0] == "messages"
+            self._in_messages(request, messages, mark)
+            if mark[0] == "messages" and int(mark[1]) >= len(opening)
             else in_head(mark)
             for mark in marks
         ]
@@ -65,8 +85,9 @@ class MarkDepths:
         if len(mark) > 4:
             after.append(marked["content"][block]["content"][int(mark[5]) + 1 :])
         request = request | {"messages": [*messages[:index], marked, *messages[index + 1 :]]}
-        # An image's tokens are counted later, by the model's processor.
-        if not _has_image(after):
+        # An image's tokens are counted later, by the model's processor. And a route may move
+        # a system message to the front.
+        if not _has_image(after) and not _is_system(marked):
             return self._from_end(request, mark)
         if _has_image(before):
             return None
@@ -75,12 +96,12 @@ class MarkDepths:
     def _from_end(self, request: Json, mark: Path) -> int | None:
         messages, index, block = request["messages"], int(mark[1]), int(mark[3])
         # A question and the latest reply before the mark keep the chat well formed.
-        start = next((i for i in range(index, 0, -1) if messages[i]["role"] == "assistant"), 0)
+        start = next((i for i in range(index, 0, -1) if _is_reply(messages[i])), 0)
         lead = [_QUESTION] * bool(start) + _clipped(messages[start:index])
         content = messages[index]["content"]
         whole = block if len(mark) > 4 else block + 1
         marked = messages[index] | {"content": _clipped(content[:whole]) + content[whole:]}
-        tail = {k: v for k, v in request.items() if k not in ("system", "tools", "tool_choice")}
+        tail = {k: v for k, v in request.items() if k not in _PREAMBLE}
         tail["messages"] = [*lead, marked, *messages[index + 1 :]]
         sent = self._tokenize(tail)
         altered = _altered(tail, ("messages", len(lead), *mark[2:]))
@@ -90,22 +111,32 @@ class MarkDepths:
 
 def _what_is_rendered(body: Json) -> Json:
     request = {key: body[key] for key in _RENDERED if key in body} | {"max_tokens": 1}
-    if body.get("thinking"):
+    if isinstance(body.get("thinking"), dict) and "type" in body["thinking"]:
         request["thinking"] = {"type": body["thinking"]["type"]}
     return request
 
 
 def _as_blocks(message: Json) -> Json:
-    if isinstance(message["content"], str):
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        kind = "input_text" if message.get("type") else "text"
+        return message | {"content": [{"type": kind, "text": content}]}
     return message
+
+
+def _is_system(message: Json) -> bool:
+    return message.get("role") in _SYSTEM_ROLES
+
+
+def _is_reply(message: Json) -> bool:
+    return message.get("role") == "assistant" or message.get("type") == "function_call"
 
 
 def _has_image(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_has_image, value))
     return isinstance(value, dict) and (
-        value.get("type") == "image" or _has_image(value.get("content"))
+        value.get("type") in _MEDIA or _has_image(value.get("content"))
     )
 
 
@@ -132,17 +163,24 @@ def _altered(request: Json, mark: Path) -> Json:
     index = int(mark[-1])
     if mark[0] == "tools":
         # SGLang renders no built-in tool, so its mark falls on the last tool that has a schema.
-        for schema in [t["input_schema"] for t in blocks[: index + 1] if "input_schema" in t][-1:]:
+        schemas = [s for tool in blocks[: index + 1] if (s := _schema_of(tool)) is not None]
+        for schema in schemas[-1:]:
             schema[_OTHER] = 0
     else:
         _alter_block(blocks, index)
     return altered
 
 
+def _schema_of(tool: Json) -> Json | None:
+    function = tool.get("function") or tool
+    schema: Json | None = function.get("input_schema", function.get("parameters"))
+    return schema
+
+
 def _alter_block(blocks: list[Json], index: int) -> None:
     block = blocks[index]
     kind, content = block["type"], block.get("content")
-    if kind == "text":
+    if kind in _TEXTS:
         block["text"] = _alter_text(block["text"])
     elif kind == "tool_use":
         block["input"] = block.get("input", {}) | {_OTHER: 0}
@@ -151,7 +189,8 @@ def _alter_block(blocks: list[Json], index: int) -> None:
     elif kind == "tool_result":
         block["content"] = _alter_text(content or "")
     else:
-        blocks.insert(index + 1, {"type": "text", "text": _OTHER})
+        text = "input_text" if kind == "input_image" else "text"
+        blocks.insert(index + 1, {"type": text, "text": _OTHER})
 
 
 def _alter_text(text: str) -> str:

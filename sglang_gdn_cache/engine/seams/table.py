@@ -1,37 +1,7 @@
 """The table of seams. docs/sglang.md shows it, and tests hold both to the code."""
 
-from dataclasses import dataclass
-from enum import StrEnum
-
-FIELD = "a field"
-"""The signature of a field or property, of which only the presence is checked."""
-
-
-class Use(StrEnum):
-    WRAPPED = "wrapped"
-    REPLACED = "replaced on one object"
-    OVERRIDDEN = "overridden"
-    CALLED = "called"
-    WRITTEN = "written"
-    READ = "read"
-
-
-@dataclass(frozen=True)
-class Seam:
-    use: Use
-    target: str
-    signature: str
-    """As `check.signature_of` writes it."""
-    why: str
-    upstream: str
-    """The change to SGLang that would remove the seam."""
-    points: tuple[str, ...] = ()
-    """The extension points that take its place on a patched SGLang."""
-    hook: str = ""
-    """For a wrapped target: `module:function`, called as `hook(original, *args, **kwargs)`."""
-    always: bool = False
-    """Wrapped without the flag too."""
-
+from sglang_gdn_cache.engine.seams.clients import CLIENT_SEAMS
+from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 
 _SRT = "sglang.srt"
 _ARGS = f"{_SRT}.server_args.ServerArgs"
@@ -58,7 +28,6 @@ POINTS = {
     f"{_EXTENSION}.state_slots_per_request": "(self)",
     f"{_EXTENSION}.exact_state_snapshots": FIELD,
     f"{_EXTENSION}.validate_request": "(self, obj, input_ids)",
-    f"{_EXTENSION}.apply_cache_control": "(self, body, obj, tokenize)",
     f"{_CACHE}.set_state_checkpoint_owner": "(self, owner)",
     f"{_BASE_CACHE}.get_prefill_adder_class": "(self)",
     f"{_BASE_CACHE}.attach_streams": "(self, schedule_stream, forward_stream)",
@@ -100,7 +69,6 @@ _ASK_FOR_SLOTS = "Ask the cache back end for its slots per request."
 _OWN_CHECKPOINTS = "Let the cache own its checkpoints."
 _OWN_SLOTS = "Let the cache own a request's live slot."
 _META_INFO = "Let the cache add to a request's meta_info."
-_SHOW_MARKS = "Show the cache back end each Anthropic request's marks."
 _CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
 _SEGMENTS = "Runs a layer's scan in segments, to take snapshots at exact depths."
 _ANY_DEPTH = "Let a prefill take snapshots at any depths."
@@ -219,14 +187,6 @@ _WRAPPED = (
         upstream="Let the cache back end validate a tokenized request.",
         points="validate_request",
     ),
-    _wrapped(
-        f"{_SRT}.entrypoints.openai.serving_chat.OpenAIServingChat._convert_to_internal_request",
-        "(self, request, raw_request=)",
-        hook="frontend.anthropic:add_hints",
-        why="Turns Anthropic's cache_control marks, which SGLang drops, into hints.",
-        upstream=_SHOW_MARKS,
-        points="apply_cache_control",
-    ),
 )
 
 _ON_STOCK_ONLY = (
@@ -280,30 +240,6 @@ _ON_STOCK_ONLY = (
         why="Carries the report out of the scheduler.",
         upstream=_META_INFO,
         points="request_meta_info",
-    ),
-    *_members(
-        Use.CALLED,
-        f"{_SRT}.entrypoints.anthropic.serving.AnthropicServing",
-        {"_convert_to_chat_completion_request": "(self, anthropic_request)"},
-        why="Renders a body as the route does, to find a mark's depth.",
-        upstream=_SHOW_MARKS,
-        points="apply_cache_control",
-    ),
-    *_members(
-        Use.READ,
-        f"{_SRT}.entrypoints.openai.protocol.ChatCompletionRequest",
-        _fields("_is_anthropic_messages"),
-        why="Tells the Anthropic route from the OpenAI one.",
-        upstream=_SHOW_MARKS,
-        points="apply_cache_control",
-    ),
-    *_members(
-        Use.READ,
-        "starlette.requests.Request",
-        _fields("_json"),
-        why="The body as sent, in a method that cannot await it.",
-        upstream=_SHOW_MARKS,
-        points="apply_cache_control",
     ),
 )
 
@@ -467,4 +403,4 @@ _ON_BOTH_ROUTES = (
     ),
 )
 
-SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES)
+SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES, *CLIENT_SEAMS)

@@ -1,0 +1,50 @@
+"""OpenAI's `prompt_cache_key`: requests with one key share a cache, and a data-parallel rank."""
+
+import contextlib
+import hashlib
+import json
+import reprlib
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+
+from sglang_gdn_cache.engine.frontend.marks import Json
+
+# How many more requests a key's rank may have than the idlest, before SGLang chooses instead.
+_IMBALANCE = 8
+
+
+def key_of(body: Json) -> str | None:
+    key = body.get("prompt_cache_key")
+    if not isinstance(key, str | None):
+        raise ValueError(f"prompt_cache_key must be a string; got {reprlib.repr(key)}")
+    return key or None
+
+
+def separated(extra_key: str | list[str] | None, key: str) -> str | list[str]:
+    """The `extra_key` that keeps a request apart from those with another `key`, or with none."""
+    if isinstance(extra_key, list):
+        return [str(separated(each, key)) for each in extra_key]
+    return hashlib.blake2b(
+        json.dumps([extra_key or None, key]).encode(), digest_size=16
+    ).hexdigest()
+
+
+class Affinity:
+    """Sends a key to one rank, unless that would leave the other ranks idle."""
+
+    def __init__(self) -> None:
+        self._running: Counter[int] = Counter()
+
+    @contextlib.contextmanager
+    def rank_for(self, key: str, ranks: int) -> Iterator[int | None]:
+        rank = zlib.crc32(json.dumps(key).encode()) % ranks
+        idlest = min(self._running[each] for each in range(ranks))
+        if self._running[rank] >= 2 * idlest + _IMBALANCE:
+            yield None
+            return
+        self._running[rank] += 1
+        try:
+            yield rank
+        finally:
+            self._running[rank] -= 1

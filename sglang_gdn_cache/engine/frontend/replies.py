@@ -1,0 +1,49 @@
+"""Writes the report into a reply, at a place that each API's clients pass on."""
+
+import re
+
+import meteorjson
+
+from sglang_gdn_cache.engine.frontend.anthropic import count_creation
+from sglang_gdn_cache.engine.frontend.exchange import Api, Exchange
+from sglang_gdn_cache.engine.frontend.marks import Json
+from sglang_gdn_cache.engine.frontend.report import KEY
+
+# A whole reply, a line of Ollama's stream, or the data of a server-sent event.
+_PAYLOAD = re.compile(rb"^(data: )?(\{.*\})$", re.MULTILINE)
+
+
+def with_reports(exchange: Exchange, body: bytes) -> bytes:
+    """`body`, a reply or some events of one, with each report that has not yet gone out."""
+    if len(exchange.reported) == len(exchange.reports):
+        return body
+    # This API's report waits for the last event, so the deltas before it are not parsed.
+    if exchange.api is Api.RESPONSES and b'"usage":{' not in body:
+        return body
+
+    def rewrite(match: re.Match[bytes]) -> bytes:
+        payload = meteorjson.loads(match[2])
+        _add_reports(exchange, payload)
+        return bytes((match[1] or b"") + meteorjson.dumps(payload))
+
+    return _PAYLOAD.sub(rewrite, body)
+
+
+def _add_reports(exchange: Exchange, payload: Json) -> None:
+    for index, holder in _holders(exchange.api, payload):
+        if index in exchange.reports and index not in exchange.reported:
+            exchange.reported.add(index)
+            holder[KEY] = report = exchange.reports[index]
+            if exchange.api is Api.MESSAGES:
+                count_creation(holder["usage"], report.get("saved", 0))
+                if exchange.only_warms:
+                    holder["content"] = []
+
+
+def _holders(api: Api, payload: Json) -> list[tuple[int, Json]]:
+    if api in (Api.CHAT, Api.COMPLETIONS):
+        return [(choice["index"], choice) for choice in payload.get("choices", ())]
+    if api is Api.OLLAMA:
+        return [(0, payload)]
+    holder = payload.get("message" if api is Api.MESSAGES else "response", payload)
+    return [(0, holder)] if isinstance(holder, dict) and holder.get("usage") else []

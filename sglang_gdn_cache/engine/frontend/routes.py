@@ -1,0 +1,101 @@
+"""The wrappers around SGLang's HTTP routes. They see each body as the client sees it."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+from fastapi import HTTPException
+from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from sglang_gdn_cache.engine.frontend import anthropic
+from sglang_gdn_cache.engine.frontend.exchange import SCOPE_KEY, Api, Exchange
+from sglang_gdn_cache.engine.frontend.marks import Json
+from sglang_gdn_cache.engine.frontend.replies import with_reports
+from sglang_gdn_cache.engine.launch import settings
+
+# By the name of the route's function, since some paths can be configured.
+APIS = {
+    "generate_request": Api.NATIVE,
+    "vertex_generate": Api.NATIVE,
+    "openai_v1_chat_completions": Api.CHAT,
+    "sagemaker_invocations": Api.CHAT,
+    "openai_v1_completions": Api.COMPLETIONS,
+    "v1_responses_request": Api.RESPONSES,
+    "v1_retrieve_responses": Api.RESPONSES,
+    "anthropic_v1_messages": Api.MESSAGES,
+    "anthropic_v1_count_tokens": Api.COUNT_TOKENS,
+    "ollama_chat": Api.OLLAMA,
+    "ollama_generate": Api.OLLAMA,
+}
+
+_STORED_REPORTS = 16384
+_stored: OrderedDict[str, dict[int, Json]] = OrderedDict()
+
+
+async def handle(
+    original: Callable[..., Awaitable[None]],
+    route: APIRoute,
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+) -> None:
+    if route.name not in APIS or not settings.enabled():
+        return await original(route, scope, receive, send)
+    exchange = scope[SCOPE_KEY] = Exchange(APIS[route.name], send)
+    exchange.reports = _stored.get(scope["path_params"].get("response_id"), {})
+    try:
+        await original(route, scope, receive, functools.partial(_send, exchange))
+    # Each route has its own way to fail on a refusal, and not all of them give a 400.
+    except Exception:
+        if exchange.refusal is None:
+            raise
+    if exchange.refusal is None or exchange.accepted:
+        return await exchange.release()
+    if exchange.api not in (Api.NATIVE, Api.OLLAMA):
+        raise HTTPException(400, exchange.refusal)
+    error = exchange.refusal if exchange.api is Api.OLLAMA else {"message": exchange.refusal}
+    await JSONResponse({"error": error}, 400)(scope, receive, send)
+
+
+async def read_body(original: Callable[..., Awaitable[object]], request: Request) -> object:
+    """Runs before SGLang validates the body."""
+    body = await original(request)
+    exchange: Exchange | None = request.scope.get(SCOPE_KEY)
+    if exchange is None or exchange.api is Api.NATIVE or not isinstance(body, dict):
+        return body
+    exchange.body = body
+    if exchange.api is Api.CHAT and "messages" not in body:
+        exchange.api = Api.COMPLETIONS  # SageMaker's one route serves both.
+    if exchange.api in (Api.MESSAGES, Api.COUNT_TOKENS):
+        exchange.only_warms |= anthropic.take_zero_max_tokens(body)
+        if settings.current().billing_header == "drop":
+            anthropic.drop_billing_header(body)
+    return body
+
+
+def keep_for_retrieval(response_id: str, exchange: Exchange) -> None:
+    """The Responses API serves a reply again by its id, and a background one only so."""
+    _stored[response_id] = exchange.reports
+    if len(_stored) > _STORED_REPORTS:
+        _stored.popitem(last=False)
+
+
+async def _send(exchange: Exchange, message: Message) -> None:
+    if message["type"] != "http.response.body":
+        exchange.held.append(message)
+        return
+    if exchange.api is not Api.NATIVE:
+        message = {**message, "body": with_reports(exchange, message.get("body", b""))}
+    if exchange.accepted and not exchange.held:
+        return await exchange.send(message)
+    exchange.held.append(message)
+    streams = message.get("more_body", False)
+    headers = MutableHeaders(scope=exchange.held[0])
+    if "content-length" in headers and not streams:
+        headers["content-length"] = str(len(message["body"]))
+    if exchange.accepted or (exchange.refusal is None and not streams):
+        await exchange.accept()

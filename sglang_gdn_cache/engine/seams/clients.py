@@ -1,0 +1,68 @@
+"""The seams through which clients' caching fields come in and reports go out.
+
+patches/ has no extension point for these, so they are the same on both routes.
+"""
+
+from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
+
+_ENTRY = "sglang.srt.entrypoints"
+_FRONTEND = "sglang_gdn_cache.engine.frontend"
+
+_RENDERERS = {
+    "anthropic.serving.AnthropicServing._convert_to_chat_completion_request": (
+        "(self, anthropic_request)"
+    ),
+    "openai.serving_chat.OpenAIServingChat._convert_to_internal_request": (
+        "(self, request, raw_request=)"
+    ),
+    "openai.serving_responses.OpenAIServingResponses._make_request": (
+        "(self, request, prev_response, tokenizer, *, tool_adapter=)"
+    ),
+}
+
+CLIENT_SEAMS = (
+    Seam(
+        Use.WRAPPED,
+        f"{_ENTRY}.http_server.ORJSONRoute.handle",
+        "(self, scope, receive, send)",
+        why="Writes the report into each API's reply, and turns a refused stream into a 400.",
+        upstream="Let a plugin add ASGI middleware.",
+        hook=f"{_FRONTEND}.routes:handle",
+    ),
+    Seam(
+        Use.WRAPPED,
+        f"{_ENTRY}.http_server.ORJSONRequest.json",
+        "(self)",
+        why="Keeps the fields that SGLang's models drop, and edits a body before they refuse it.",
+        upstream="Show the cache back end each body as it was sent.",
+        hook=f"{_FRONTEND}.routes:read_body",
+    ),
+    Seam(
+        Use.WRAPPED,
+        "sglang.srt.managers.tokenizer_manager.TokenizerManager.generate_request",
+        "(self, obj, request=)",
+        why="Refuses a prompt that would stop the scheduler, and applies marks and keys.",
+        upstream="Let the cache back end see a request before it is tokenized, and its outputs.",
+        hook=f"{_FRONTEND}.generation:generate_request",
+    ),
+    *(
+        Seam(
+            Use.CALLED,
+            f"{_ENTRY}.{target}",
+            signature,
+            why="Renders a body as its route does, to find a mark's depth.",
+            upstream="Give each route a public way to tokenize a body.",
+        )
+        for target, signature in _RENDERERS.items()
+    ),
+    *(
+        Seam(
+            Use.WRITTEN,
+            f"sglang.srt.managers.io_struct.GenerateReqInput.{name}",
+            FIELD,
+            why="Takes a request's marks, and its prompt_cache_key.",
+            upstream="Read these fields in the OpenAI routes.",
+        )
+        for name in ("sampling_params", "extra_key", "routed_dp_rank")
+    ),
+)
