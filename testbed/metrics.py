@@ -18,6 +18,11 @@ def samples(server: Server, name: str) -> list[Sample]:
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
+def settle(server: Server) -> None:
+    """A reply leaves before its step's metrics are written; this waits for the scheduler."""
+    requests.get(f"{server.url}/server_info", timeout=60).raise_for_status()
+
+
 def total(server: Server, name: str) -> int:
     """A counter, summed over its labels."""
     return int(sum(sample.value for sample in samples(server, name)))

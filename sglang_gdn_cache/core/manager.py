@@ -1,7 +1,6 @@
 """The cache's state, and a request's way through it: admit, compute, release."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from sglang_gdn_cache.core.admission import Admission
 from sglang_gdn_cache.core.catalog import Catalog
@@ -9,19 +8,14 @@ from sglang_gdn_cache.core.eviction import Policy
 from sglang_gdn_cache.core.misses import Evidence
 from sglang_gdn_cache.core.placement import Placement
 from sglang_gdn_cache.core.ports import Allocator, Device, Tree
-from sglang_gdn_cache.core.reasons import Reason, explain
+from sglang_gdn_cache.core.repeats import Repeats
+from sglang_gdn_cache.core.reports import Report, report
 from sglang_gdn_cache.core.request import Phase, Request
 from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, SlotId
 from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.core.steps import Steps
 from sglang_gdn_cache.core.victims import Victims
-
-
-class Report(NamedTuple):
-    kv_matched: int
-    restored: int
-    reason: Reason
 
 
 class Manager:
@@ -41,22 +35,20 @@ class Manager:
         self._new_policy, self._max_waits, self._draft_tokens = new_policy, max_waits, draft_tokens
         self.placement = placement
         self.stats = Stats()
+        self.repeats: Repeats | None = None
+        """A server sets it. A replay's tokens are made up, and repeat nothing."""
         self._start_empty(steps_so_far=0)
 
     def flush(self) -> None:
         """The tree and the pool have been emptied, while no request ran."""
         self._start_empty(self.steps.count)
+        if self.repeats is not None:
+            self.repeats.clear()
 
     def explain(self, request: Request, restored: int) -> Report:
         """Count a request's first admission, and say why it starts from `restored`."""
-        kv_matched = max(request.kv_matched, restored)
-        loss = self.evidence.deepest(request, restored, request.match_limit)
-        reason, lost = explain(kv_matched, restored, loss, self.placement.slack)
-        self.stats.requests[reason] += 1
-        self.stats.tokens_lost[reason] += lost
-        self.stats.tokens_restored += restored
         self.victims.admitted(request)
-        return Report(kv_matched, restored, reason)
+        return report(request, restored, self.placement, self.evidence, self.repeats, self.stats)
 
     def admit(
         self, request: Request, restored: int, hit: SlotId | None, take_over: bool = False
@@ -110,7 +102,8 @@ class Manager:
         tree, allocator = self._tree, self._allocator
         self.ledger = Ledger(allocator.give_back)
         self.evidence = Evidence()
-        self.victims = Victims(tree, allocator, self._new_policy(allocator.state_tokens))
+        policy = self._new_policy(allocator.state_tokens)
+        self.victims = Victims(tree, allocator, policy, self.placement.page)
         self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats)
         self.admission = Admission(self.placement, self._max_waits)
         below = allocator, self._device, self.ledger, self.catalog

@@ -13,6 +13,8 @@ class Reason(StrEnum):
     NOT_CHECKPOINTED = "not_checkpointed"
     SAVE_SKIPPED = "save_skipped"
     EVICTED = "evicted"
+    VARIES_EARLY = "varies_early"
+    PROMPT_LOGPROBS = "prompt_logprobs"
 
 
 class Skip(StrEnum):

@@ -9,7 +9,7 @@ import random
 import zlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 _SHORTEST, _LONGEST = 12, 52
@@ -35,9 +35,19 @@ class _Passage(NamedTuple):
 
 
 class Repeats:
-    def __init__(self, passages: int = 1 << 16) -> None:
-        """Remembers at least the latest `passages`, and at most twice as many."""
-        self._capacity = passages
+    def __init__(
+        self,
+        in_reply: "Callable[[array[int], int], bool]" = lambda tokens, depth: False,
+        passages: int = 1 << 16,
+    ) -> None:
+        """Remembers at least the latest `passages`, and at most twice as many.
+
+        A prompt that parts `in_reply` goes on from that reply, or its template has rewritten it.
+        """
+        self._in_reply, self._capacity = in_reply, passages
+        self.clear()
+
+    def clear(self) -> None:
         self._recent: dict[int, _Passage] = {}
         self._older: dict[int, _Passage] = {}
 
@@ -65,7 +75,7 @@ class Repeats:
         self._recent.update(found)
         if len(self._recent) >= self._capacity:
             self._older, self._recent = self._recent, {}
-        return Repeat(parted_at, repeated)
+        return Repeat(parted_at, 0 if repeated and self._in_reply(tokens, known) else repeated)
 
 
 def _ladder(tokens: memoryview) -> "array[int]":

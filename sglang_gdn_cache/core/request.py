@@ -53,6 +53,10 @@ class Request:
     """False if its token ids alone do not determine its state."""
     saves_reply: bool = True
     hints: tuple[int, ...] = ()
+    ttls: dict[int, int] = field(default_factory=dict)
+    """The seconds for which each hint's checkpoint is wanted."""
+    logprobs_from: int | None = None
+    """Where its prompt's logprobs start. It can reuse nothing past that."""
     boundaries: Boundaries = field(default_factory=Boundaries)
 
     # What was learned while it waited.
@@ -69,6 +73,8 @@ class Request:
     points: list[Point] = field(default_factory=list)
     saved: int = 0
     """The depth of the deepest checkpoint on its path, pending ones included."""
+    saved_for_hints: int = 0
+    """The depth of the deepest checkpoint that it has published, up to its last hint."""
     launched_to: int = 0
     published_to: int = 0
     live: Slot | None = None

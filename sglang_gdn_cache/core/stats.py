@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Reason, Skip
 
+METRIC_PREFIX = "sglang:gdn_cache_"
+
 
 @dataclass
 class Stats:
@@ -16,3 +18,4 @@ class Stats:
     requests: Counter[Reason] = field(default_factory=Counter)
     tokens_lost: Counter[Reason] = field(default_factory=Counter)
     tokens_restored: int = 0
+    prompt_tokens: int = 0

@@ -6,6 +6,7 @@ The tree can evict any unlocked leaf by name, and the state of any inner node wi
 from collections.abc import Callable
 
 from sglang_gdn_cache.core.eviction import Checkpoint, Policy
+from sglang_gdn_cache.core.favours import Favours
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.ports import Allocator, Tree
 from sglang_gdn_cache.core.request import Request
@@ -16,9 +17,10 @@ Lacks = Callable[[], tuple[bool, bool]]
 
 
 class Victims:
-    def __init__(self, tree: Tree, allocator: Allocator, policy: Policy) -> None:
+    def __init__(self, tree: Tree, allocator: Allocator, policy: Policy, page: int = 1) -> None:
         self._tree, self._allocator = tree, allocator
         self.policy = policy
+        self._favours = Favours(policy, page)
         self.stateless: dict[Node, None] = {}
         """Nodes that may be leaves with no state, whose KV serves no hit."""
         self._stateless_below: dict[Node, Node] = {}
@@ -26,6 +28,7 @@ class Victims:
     def admitted(self, request: Request) -> None:
         if self._tree.follows_policy:
             self.policy.admit(request.visit, self._tree.node_of(request))
+            self._favours.admitted(request, self._tree.node_of(request))
 
     def worth_saving(self, request: Request, depth: int, place: Place) -> bool:
         """False if the save is worth less than the checkpoint that it would evict."""
@@ -37,6 +40,8 @@ class Victims:
             return True
         if self.stateless and self._allocator.shares_memory:
             return True
+        if self._favours.is_crowded(request):
+            return True
         victim = self.policy.cheapest(self._may_leave)
         return victim is None or score >= victim[0]
 
@@ -47,10 +52,12 @@ class Victims:
         others = self.policy.maybe_below(visit, depth, parent) if self._children(node) else []
         below = [other for other in others if self._is_below(other, node, parent)]
         self.policy.add(node, visit, depth, place, parent, below)
+        self._favours.added(request, node)
 
     def removed(self, node: Node) -> None:
         if node in self.policy.checkpoints:
             self.policy.remove(node)
+            self._favours.removed(node)
             self._stateless_below.pop(node, None)
 
     def unlocked(self, node: Node) -> None:
@@ -89,6 +96,7 @@ class Victims:
             return False
         score, checkpoint = victim
         self.policy.evicting(score)
+        checkpoint = self._favours.in_place_of(checkpoint, may_leave)
         if self._may_evict_leaf(checkpoint):
             parent = self._tree.parent(checkpoint.key)
             self._tree.evict_leaf(checkpoint.key)

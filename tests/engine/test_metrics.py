@@ -1,4 +1,3 @@
-import json
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -13,6 +12,7 @@ from sglang_gdn_cache.core.slots import Role
 from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.engine.scheduler import metrics as module
 from sglang_gdn_cache.engine.scheduler.metrics import PREFIX, Metrics
+from sglang_gdn_cache.engine.scheduler.usage import Usage
 
 ROOT = Path(__file__).parents[2]
 LABELS = {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}
@@ -30,6 +30,7 @@ def metrics(registry):
 
 @pytest.fixture
 def samples(registry, metrics):
+    metrics.update(Stats(), Usage({}, {("shared", "free"): 1}))
     found = [sample for family in registry.collect() for sample in family.samples]
     return [sample for sample in found if not sample.name.endswith("_created")]
 
@@ -40,13 +41,14 @@ def test_counters_follow_the_stats_and_count_nothing_twice(registry, metrics):
 
     stats = Stats(restores=2, evictions=3, tokens_restored=500)
     stats.saves[Place.SYSTEM] = 4
-    metrics.update(stats, {"free": 9, "live": 1})
+    metrics.update(stats, Usage({"free": 9, "live": 1}, {("kv", "kv"): 5}))
+    usage = Usage({"free": 2, "checkpoint": 8}, {("kv", "kv"): 7})
     stats.saves[Place.SYSTEM] += 1
     stats.skips[Skip.NO_SLOT] = 6
     stats.requests[Reason.HIT] = 7
     stats.tokens_lost[Reason.EVICTED] = 800
-    metrics.update(stats, {"free": 2, "checkpoint": 8})
-    metrics.update(stats, {"free": 2, "checkpoint": 8})
+    metrics.update(stats, usage)
+    metrics.update(stats, usage)
 
     assert value("restores_total") == 2
     assert value("evictions_total") == 3
@@ -57,10 +59,14 @@ def test_counters_follow_the_stats_and_count_nothing_twice(registry, metrics):
     assert value("requests_total", reason="evicted") == 0
     assert value("tokens_lost_total", reason="evicted") == 800
     assert [value("slots", role=role) for role in Role] == [2, 0, 0, 8]
+    assert value("bytes", pool="kv", use="kv") == 7
 
 
 def test_every_count_in_the_stats_has_a_metric(samples):
-    expected = {f"{PREFIX}{field.name}_total" for field in fields(Stats)} | {f"{PREFIX}slots"}
+    expected = {f"{PREFIX}{field.name}_total" for field in fields(Stats)} | {
+        f"{PREFIX}slots",
+        f"{PREFIX}bytes",
+    }
     assert {sample.name for sample in samples} == expected
 
 
@@ -94,31 +100,16 @@ def test_one_rank_reports_for_its_group(monkeypatch, on, rank, all_ranks, report
     assert built == (labels if reports else None)
 
 
-def dashboard_queries():
-    dashboard = json.loads((ROOT / "grafana" / "gdn-cache.json").read_text())
-    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
-    return [(target["expr"], target["legendFormat"]) for target in targets]
+def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(samples):
+    """tests/live/test_dashboard.py runs them, where Prometheus is installed."""
+    texts = "".join(path.read_text() for path in (ROOT / "grafana").iterdir())
+    named = set(re.findall(rf"{PREFIX}\w+\b(?!:)", texts))
+    assert named == {sample.name for sample in samples}
 
 
-@pytest.mark.parametrize(("query", "legend"), dashboard_queries())
-def test_the_dashboard_names_real_metrics_labels_and_values(samples, query, legend):
-    selectors = re.findall(r"([\w:]+)\{(.*?)\}", query)
-    assert len(selectors) == query.count("sglang:") > 0
-    grouped = re.findall(r"by \((\w+)\)", query) + re.findall(r"\{\{(\w+)\}\}", legend)
-    for name, matchers in selectors:
-        series = [sample.labels for sample in samples if sample.name == name]
-        assert series, f"no metric {name}"
-        assert set(grouped) <= series[0].keys()
-        for label, value in re.findall(r'(\w+)[=!~]+"(.*?)"', matchers):
-            values = {labels[label] for labels in series}
-            assert value.startswith("$") or value in values
-
-
-def test_the_dashboard_and_the_docs_leave_out_no_metric(samples):
-    queries = " ".join(query for query, _ in dashboard_queries())
+def test_the_docs_leave_out_no_metric(samples):
     page = (ROOT / "docs" / "metrics.md").read_text()
     for sample in samples:
-        assert sample.name in queries
         assert f"`{sample.name.removeprefix(PREFIX)}`" in page
         assert all(f"`{sample.labels[key]}`" in page for key in sample.labels.keys() - LABELS)
 

@@ -14,6 +14,7 @@ import pytest
 
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.harness.reference import TOLERANCE
+from testbed import metrics
 
 pytestmark = pytest.mark.live
 
@@ -102,9 +103,10 @@ class AnthropicChat(OpenAIChat):
         self.history.append({"role": "user", "content": [block]})
 
     def complete(self):
+        billing = f"x-anthropic-billing-header: cc_version=2.1; cch={len(self.history):05x};"
         request = {
             "model": "default",
-            "system": SYSTEM,
+            "system": [{"type": "text", "text": text} for text in (billing, SYSTEM)],
             "messages": self.history,
             "tools": [tool | {"input_schema": SCHEMA} for tool in TOOLS],
             "max_tokens": REASONING_TOKENS,
@@ -149,6 +151,11 @@ def shared(earlier, later):
     return sum(takewhile(bool, (a == b for a, b in pairs)))
 
 
+def counted(server, reason):
+    samples = metrics.samples(server, "sglang:gdn_cache_requests_total")
+    return sum(sample.value for sample in samples if sample.labels["reason"] == reason)
+
+
 def gap(reference, turn):
     return reference.greedy_gap(turn.prompt, {"output_ids": encode(turn.reasoning)})
 
@@ -168,3 +175,29 @@ def test_every_turn_hits_and_so_does_a_second_user(server, reference, chat_class
     assert max(recomputed) < 128, recomputed
     assert shared(turns[2], turns[3]) < len(turns[0].prompt), "the template kept the reasoning"
     assert max(gap(reference, turn) for turn in [*turns, newcomer]) < TOLERANCE
+
+
+@pytest.mark.parametrize("chat_class", [OpenAIChat, AnthropicChat])
+def test_two_tool_loops_restore_all_that_each_request_shares(server, reference, chat_class):
+    server.flush()
+    varied = counted(server, "varies_early")
+    chat, turns = chat_class(server, stream=True), []
+    for query in ("Why is the scheduler slow when memory is full? " * 3, "And the pool?"):
+        chat.ask(query)
+        for step in range(5):
+            turns.append(chat.send())
+            chat.call(turns[-1].reasoning, f"{len(turns)}.py", f"def step_{step}(): pass\n" * 7)
+        turns.append(chat.send())
+        chat.answer(turns[-1].reasoning, "It evicts too much.")
+    chat.ask("Thanks.")
+    turns.append(chat.send())
+
+    short = [
+        max(shared(earlier, turn) for earlier in turns[:i]) - turn.cached
+        for i, turn in enumerate(turns[1:], 1)
+    ]
+    print("Tokens short of all that was shared:", short)
+    assert max(short) <= 16
+    assert turns[6].cached < len(turns[0].prompt), "the template kept the reasoning"
+    assert max(gap(reference, turn) for turn in turns[5:8]) < TOLERANCE
+    assert counted(server, "varies_early") == varied

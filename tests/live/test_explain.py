@@ -1,5 +1,4 @@
 import pytest
-import requests
 
 from sglang_gdn_cache.core.reasons import Reason
 from sglang_gdn_cache.harness.client import Client, cached
@@ -117,7 +116,7 @@ def test_the_chat_route_returns_the_report_on_request(server, client):
 
 def test_the_metrics_add_up_to_the_replies(server, client):
     def read():
-        names = ("tokens_restored", "restores", "saves")
+        names = ("prompt_tokens", "tokens_restored", "restores", "saves")
         counts = {name: metrics.total(server, f"sglang:gdn_cache_{name}_total") for name in names}
         lost = by_label(server, "tokens_lost_total", "reason")["not_checkpointed"]
         return counts | by_label(server, "requests_total", "reason") | {"lost": lost}
@@ -125,13 +124,24 @@ def test_the_metrics_add_up_to_the_replies(server, client):
     before = read()
     prompt = client.tokens(600)
     replies = [client.ask(p) for p in (prompt, prompt, [*prompt[:300], prompt[300] ^ 1])]
-    # A reply leaves before its step's metrics are written; this waits for the scheduler.
-    requests.get(f"{server.url}/server_info", timeout=60).raise_for_status()
+    metrics.settle(server)
     metrics.require_no_leak(server, pool_size(server))
     grown = {name: count - before[name] for name, count in read().items()}
 
-    assert [grown[reason] for reason in Reason] == [1, 1, 1, 0, 0]
+    assert [grown[reason] for reason in Reason] == [1, 1, 1, 0, 0, 0, 0]
     assert grown["tokens_restored"] == sum(map(cached, replies))
+    assert grown["prompt_tokens"] == 600 + 600 + 301
     assert grown["lost"] == 300
     assert grown["restores"] == 1
     assert grown["saves"] == by_label(server, "slots", "role")["checkpoint"] > 0
+
+
+def test_a_flush_empties_the_gauges_at_once(server, client):
+    client.ask(client.tokens(300))
+    metrics.settle(server)
+    assert by_label(server, "bytes", "use")["kv"] > 0
+    slots = pool_size(server)
+    server.flush()
+    assert by_label(server, "slots", "role")["free"] == slots == pool_size(server)
+    held = by_label(server, "bytes", "use")
+    assert held["states"] == held["kv"] == 0

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 
+import openai
 import pytest
 from PIL import Image
 
@@ -94,3 +95,14 @@ class TestVisionModelWithTwoTokenizerWorkers:
             body = {"model": "default", "max_tokens": 1, "messages": messages}
             usage = server.post("/v1/messages", body).json()["usage"]
         assert usage.get("cache_read_input_tokens", 0) > (300 if place == "after" else 348)
+
+
+def test_a_background_response_has_its_report_when_it_is_retrieved(model):
+    with Server(model, "--enable-gdn-cache", "--enable-response-store") as server:
+        responses = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").responses
+        request = {"model": str(model), "input": "a" * 200, "max_output_tokens": 2}
+        first = responses.create(**request)
+        reply = responses.create(**request, background=True, store=True)
+        while reply.status in ("queued", "in_progress"):
+            reply = responses.retrieve(reply.id)
+    assert [each.gdn_cache["reason"] for each in (first, reply)] == ["new_prompt", "hit"]

@@ -268,3 +268,27 @@ def test_zero_max_tokens_warms_the_cache_and_reports_what_it_created(claude, str
 def test_a_bad_max_tokens_still_gets_a_400(claude, limit):
     with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
         claude.create(max_tokens=limit, **billed())
+
+
+def hinted(claude, number, tenant, ttl, marks=1):
+    """The tokens restored for a prompt of marked blocks, followed by a question of its own."""
+    control = {"cache_control": {"type": "ephemeral", "ttl": ttl}}
+    blocks = [text(f"{number}.{i} {SHARED[:130]}.", **control) for i in range(marks)]
+    content = [*blocks, text(f"{random.random()} {SHARED[:70]}")]
+    request = {"model": "m", "max_tokens": 0, "extra_body": {"cache_salt": tenant}}
+    return claude.create(messages=[user(content)], **request).usage.cache_read_input_tokens
+
+
+def test_an_hours_ttl_outlasts_traffic_that_evicts_five_minutes(claude):
+    for ttl in ("1h", "5m"):
+        hinted(claude, ttl, ttl, ttl)
+    for number in range(60):
+        hinted(claude, number, f"other {number}", "5m")
+    assert [hinted(claude, ttl, ttl, ttl) > 130 for ttl in ("1h", "5m")] == [True, False]
+
+
+def test_a_flood_of_one_tenants_hints_spares_anothers(claude):
+    hinted(claude, "quiet", "quiet", "5m")
+    for number in range(20):
+        hinted(claude, number, "loud", "1h", marks=4)
+    assert hinted(claude, "quiet", "quiet", "5m") > 130

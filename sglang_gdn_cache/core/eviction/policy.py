@@ -18,6 +18,10 @@ class Checkpoint:
     children: "dict[int, Checkpoint]" = field(default_factory=dict)
     opening: int | None = None
     """Names its path's first tokens past the parent; None if they are no longer known."""
+    weight: float = 1.0
+    """Multiplies what a hit here is worth."""
+    kept: bool = False
+    """Whether it stays for as long as a checkpoint below it does."""
     stamp: float = 0.0
     claims: list[Claim] = field(default_factory=list)
     ticket: int = 0
@@ -89,6 +93,11 @@ class Policy:
         self._removed(checkpoint)
         self._rank(above)
 
+    def favour(self, checkpoint: Checkpoint, weight: float, kept: bool) -> None:
+        if (weight, kept) != (checkpoint.weight, checkpoint.kept):
+            checkpoint.weight, checkpoint.kept = weight, kept
+            self._rank(checkpoint)
+
     def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
         """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
 
@@ -131,7 +140,7 @@ class Policy:
     def _density(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         """Tokens that a hit saves, for each token's worth of memory held."""
         gain = checkpoint.gain
-        return gain / (self._state_tokens + (gain if is_leaf else 0))
+        return checkpoint.weight * gain / (self._state_tokens + (gain if is_leaf else 0))
 
     def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
         above = None if parent is None else self.checkpoints[parent]
@@ -160,7 +169,7 @@ class Policy:
         self._rank(child)
 
     def _rank(self, checkpoint: Checkpoint) -> None:
-        if checkpoint is self._root or len(checkpoint.children) > 1:
+        if checkpoint is self._root or len(checkpoint.children) > (0 if checkpoint.kept else 1):
             checkpoint.ticket = 0
             return
         heap = self._inner if checkpoint.children else self._leaves

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
+from sglang_gdn_cache.core.favours import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend import prompts
 from sglang_gdn_cache.engine.launch import settings
 
@@ -12,7 +13,6 @@ FIELD = "gdn_checkpoints"
 MAX_HINTS = 4
 # Internal: the lifetime in seconds that each of those hints asks for.
 _TTLS = "gdn_ttls"
-DEFAULT_TTL = 300
 
 
 def positions_of(req: Any) -> tuple[int, ...]:
@@ -32,11 +32,11 @@ def ttls_of(req: Any) -> dict[int, int]:
         return {}
     ttls = params.get(_TTLS)
     if not isinstance(ttls, list) or len(ttls) != len(hints):
-        ttls = [DEFAULT_TTL] * MAX_HINTS
+        ttls = [PLAIN_TTL] * MAX_HINTS
     found: dict[int, int] = {}
     for hint, ttl in zip(hints[:MAX_HINTS], ttls, strict=False):
         if (depth := _depth(hint, len(req.origin_input_ids))) is not None:
-            found[depth] = max(ttl if type(ttl) is int else 0, found.get(depth, DEFAULT_TTL))
+            found[depth] = max(ttl if type(ttl) is int else 0, found.get(depth, PLAIN_TTL))
     return found
 
 
@@ -48,7 +48,7 @@ def add(sampling_params: dict[str, Any], marks: Sequence[tuple[int, int]]) -> No
         marks = marks[len(own) - MAX_HINTS :]
         sampling_params["custom_params"] = params | {
             FIELD: own + [hint for hint, _ in marks],
-            _TTLS: [DEFAULT_TTL] * len(own) + [ttl for _, ttl in marks],
+            _TTLS: [PLAIN_TTL] * len(own) + [ttl for _, ttl in marks],
         }
 
 

@@ -8,7 +8,8 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sglang_gdn_cache.engine.frontend.hints import DEFAULT_TTL, MAX_HINTS
+from sglang_gdn_cache.core.favours import PLAIN_TTL
+from sglang_gdn_cache.engine.frontend.hints import MAX_HINTS
 
 Json = dict[str, Any]
 Path = tuple[str | int, ...]
@@ -81,7 +82,7 @@ def _cache_control(path: Path, block: Json) -> int:
     """The ttl that `block` asks for with this field, or 0."""
     path = (*path, "cache_control")
     control = _field(path, block, "type", "ephemeral")
-    return (_choice((*path, "ttl"), control, _ANTHROPIC_TTLS) or DEFAULT_TTL) if control else 0
+    return (_choice((*path, "ttl"), control, _ANTHROPIC_TTLS) or PLAIN_TTL) if control else 0
 
 
 def _breakpoint(path: Path, block: Json, inherited: int) -> int:

@@ -30,6 +30,7 @@ from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
+from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.shapes import (
     Batch,
     CacheParams,
@@ -44,6 +45,8 @@ class GdnRadixCache(EvictingCache):
     """SGLang's tree, with checkpoints saved by promotion and one slot per running request."""
 
     placement_class = Placement
+    pools: Pools
+    """Set together with `metrics`."""
 
     def __init__(self, params: CacheParams) -> None:
         # With a cap of none per path, `evict_excess_path_states` drops any state that we expose.
@@ -92,6 +95,9 @@ class GdnRadixCache(EvictingCache):
             self.slots.indices.clear()
             self.manager.flush()
             self._reported_changes = -1
+            if self.metrics is not None:
+                # SGLang empties the pools only after this, and no step may follow for long.
+                self.metrics.update(self.manager.stats, self.pools.empty)
 
     @property
     def has_pinned_device_slots(self) -> bool:
@@ -119,9 +125,7 @@ class GdnRadixCache(EvictingCache):
         if not has_state:
             raise StateError(f"request {req.rid} matched {depth} tokens that have no state")
         if not req.retracted_stain:
-            kv_matched, restored, reason = self.manager.explain(request, depth)
-            report = {"kv_matched": kv_matched, "restored": restored, "reason": reason.value}
-            vars(req)["gdn_report"] = report
+            vars(req)["gdn_report"] = self.manager.explain(request, depth).as_json()
         held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
         self.unlock(held)
         self.manager.admit(request, depth, hit, take_over)
@@ -131,7 +135,9 @@ class GdnRadixCache(EvictingCache):
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
         event = self.manager.finished if req.finished() else self.manager.computed
-        event(self.requests.of(req), up_to)
+        event(request := self.requests.of(req), up_to)
+        if request.saved_for_hints:
+            vars(req)["gdn_report"]["saved"] = request.saved_for_hints
 
     def claim_kv_row(self, req: Req) -> bool:
         """SGLang inserts nothing of a request whose verify overran its end. Its saves hold."""
@@ -162,7 +168,9 @@ class GdnRadixCache(EvictingCache):
     def report_metrics(self) -> None:
         if self.metrics is not None and self.manager.ledger.changes != self._reported_changes:
             self._reported_changes = self.manager.ledger.changes
-            self.metrics.update(self.manager.stats, self.slot_counts())
+            held = self.slot_counts()
+            del held[Role.FREE]
+            self.metrics.update(self.manager.stats, self.pools.usage(held))
 
     # A patched SGLang makes the calls below itself. On a stock one, `hooks` makes them.
 

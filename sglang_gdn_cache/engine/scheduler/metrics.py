@@ -6,13 +6,14 @@ from typing import Any
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role
+from sglang_gdn_cache.core.stats import METRIC_PREFIX as PREFIX
 from sglang_gdn_cache.core.stats import Stats
-
-PREFIX = "sglang:gdn_cache_"
+from sglang_gdn_cache.engine.scheduler.usage import Usage
 
 # By field of `Stats`: the help text, and the label that splits it with that label's values.
 _COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
     "requests": ("Requests admitted, by the reason that their reply gives.", "reason", Reason),
+    "prompt_tokens": ("Prompt tokens of those requests.", None, ()),
     "tokens_lost": ("Prompt tokens seen before but computed again.", "reason", Reason),
     "tokens_restored": ("Prompt tokens that a checkpoint spared.", None, ()),
     "saves": ("Checkpoints published, by their place in the request.", "place", Place),
@@ -41,15 +42,24 @@ class Metrics:
         self._reported = dict.fromkeys(self._totals, 0)
         gauge = Gauge(
             f"{PREFIX}slots",
-            "State slots by role. The roles sum to the pool.",
+            "State slots by role. A free one is one that could be taken now.",
             [*labels, "role"],
             registry=registry,
             multiprocess_mode="mostrecent",
         )
         self._slots: dict[str, Any] = {role: gauge.labels(*labels.values(), role) for role in Role}
         self._reported_slots: dict[str, int] = {}
+        self._label_values = tuple(labels.values())
+        self._bytes = Gauge(
+            f"{PREFIX}bytes",
+            "Device memory of each pool, by what holds it.",
+            [*labels, "pool", "use"],
+            registry=registry,
+            multiprocess_mode="mostrecent",
+        )
+        self._reported_bytes: dict[tuple[str, str], int] = {}
 
-    def update(self, stats: Stats, slots: Mapping[str, int]) -> None:
+    def update(self, stats: Stats, usage: Usage) -> None:
         """Write what has changed since the last call."""
         for key, reported in self._reported.items():
             field, value = key
@@ -58,10 +68,13 @@ class Metrics:
                 self._totals[key].inc(total - reported)
                 self._reported[key] = total
         for role, gauge in self._slots.items():
-            count = slots.get(role, 0)
+            count = usage.slots.get(role, 0)
             if count != self._reported_slots.get(role):
                 gauge.set(count)
                 self._reported_slots[role] = count
+        for part, size in usage.bytes.items() - self._reported_bytes.items():
+            self._bytes.labels(*self._label_values, *part).set(size)
+        self._reported_bytes = usage.bytes
 
 
 def metrics_for(ctx: Any) -> Metrics | None:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from sglang.srt.runtime_context import get_serving
 
 from sglang_gdn_cache.core.request import Request
-from sglang_gdn_cache.engine.frontend.hints import positions_of
+from sglang_gdn_cache.engine.frontend.hints import positions_of, ttls_of
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.seams.shapes import Req
 
@@ -32,6 +32,7 @@ class Requests:
 
     def _describe(self, req: Req) -> Request:
         length, sampling = len(req.origin_input_ids), req.sampling_params
+        scores_prompt = req.return_logprob and req.logprob_start_len >= 0
         return Request(
             req.rid,
             req.full_untruncated_fill_ids,
@@ -45,5 +46,7 @@ class Requests:
             # With that flag SGLang frees a reply's KV at its end, even if the tree holds it.
             saves_reply=not get_serving().strip_thinking_cache,
             hints=positions_of(req),
+            ttls=ttls_of(req),
+            logprobs_from=req.logprob_start_len if scores_prompt else None,
             boundaries=self.markers.find(req.origin_input_ids),
         )

@@ -4,19 +4,20 @@ import logging
 from typing import Any
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_memory, get_model, get_serving
+from sglang.srt.runtime_context import get_model, get_serving
 
+from sglang_gdn_cache.core.repeats import Repeats
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
 from sglang_gdn_cache.engine.launch.prefill import why_cuts
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
+from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.kernels import Restorer
 
 logger = logging.getLogger(__name__)
-
-LEAST_SLOTS = 2
 
 
 def build_cache(ctx: Any) -> GdnRadixCache:
@@ -34,17 +35,17 @@ def build_cache(ctx: Any) -> GdnRadixCache:
     restorer = Restorer([*state.conv, state.temporal])
     cache.states.restorer, cache.states.layers = restorer, len(allocator.state.layer_map)
     cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    cache.manager.repeats = Repeats(cache.requests.markers.in_reply)
+    cache.pools = Pools(allocator, restorer.slot_bytes)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
     running = ctx.tp_worker.model_runner.max_running_requests
     logger.info(
-        "GDN cache: %d slots of %.2f MB (%d linear layers, %s); up to %d running requests hold "
-        "one each, and checkpoints have the rest; page size %d; %s eviction.",
-        slots,
-        restorer.slot_bytes / 1e6,
+        "GDN cache: %s; up to %d running requests hold one slot each, and checkpoints have the "
+        "rest; %d linear layers; page size %d; %s eviction.",
+        _layout(cache.pools, allocator.pools_share_memory),
+        min(running, slots),
         len(allocator.state.layer_map),
-        "memory shared with KV" if get_memory().enable_unified_memory else "a pool of their own",
-        running,
         cache.page_size,
         cache.settings.eviction if cache.tree.follows_policy else "SGLang's own (host tier)",
     )
@@ -60,6 +61,16 @@ def _describe_prefill(cause: str | None) -> str:
     if (kernels := get_model().linear_attn_backends) is not None:
         how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"
     return f"{how}."
+
+
+def _layout(pools: Pools, shared: bool) -> str:
+    slot, kv = f"{pools.slot_bytes / 1e6:.2f} MB", f"{pools.kv_bytes / 1e6:.1f} MB"
+    if not shared:
+        return f"{pools.slots} slots of {slot}, beside {kv} of KV"
+    return (
+        f"{kv} shared by KV and slots; a slot takes {slot}, as "
+        f"{pools.slot_bytes // pools.token_bytes} tokens do, so {pools.slots} fit with no KV"
+    )
 
 
 def _check_hooks() -> None:

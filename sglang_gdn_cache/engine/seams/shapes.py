@@ -76,6 +76,8 @@ class Req(Protocol):
     last_node: int
     lock: object
     retracted_stain: bool
+    return_logprob: bool
+    logprob_start_len: int
     skip_radix_cache_insert: bool
     bidir_prefix_len: int
     beam_group: object
@@ -132,6 +134,8 @@ class StateSlots(Protocol):
 class SubPool(Protocol):
     entry_bytes: int
 
+    def allocated_count(self) -> int: ...
+
 
 class IdSpace(Protocol):
     def ids(self, ids: Tensor, /) -> Tensor: ...
@@ -142,8 +146,19 @@ class KvAllocator(Protocol):
     size: int
     state_slots: StateSlots
     pools_share_memory: bool
+    page_size: int
 
+    def available_size(self) -> int: ...
     def state_ids(self, sub_pool: str) -> IdSpace: ...
+
+
+@shape_of("mem_cache.memory_pool.HybridLinearKVPool")
+class KvPool(Protocol):
+    def get_kv_size_bytes(self) -> int | tuple[int, int]: ...
+
+
+class SeparateAllocator(KvAllocator, Protocol):
+    def get_kvcache(self) -> KvPool: ...
 
 
 class UnifiedAllocator(KvAllocator, Protocol):
