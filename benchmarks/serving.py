@@ -1,7 +1,7 @@
-"""Time to first token and throughput under sglang.benchmark.server_traffic: stock, and ours.
+"""Time, and the work behind it, under sglang.benchmark.server_traffic: stock, and ours.
 
-Every server sizes its pools within the same memory. "Stock tuned" is, for each load and each
-measure, the best of stock's settings in that run. Flags after `--` go to every server.
+Every server sizes its pools within the same memory. Each side's best setting is chosen for each
+load and each measure, and the two are compared round by round. Flags after `--` go to every server.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 import statistics
 import sys
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import requests
@@ -30,35 +30,43 @@ from sglang_gdn_cache.harness.contestants import (
     FEWEST_SLOTS,
     NO_BUFFER,
     OURS,
+    OURS_SERIAL,
     UNIFIED,
 )
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.server import Server, has_gpu
+from testbed import counters
+from testbed.pairs import paired
+from testbed.probes import plugin_env
 
 TUNINGS = {
+    "default": DEFAULT,
     "eager": EAGER,
     "dense": DENSE,
     "fewest-slots": FEWEST_SLOTS,
     "no-buffer": NO_BUFFER,
     "unified": UNIFIED,
 }
-TUNED = "stock tuned"
 CHATS = traffic.ChatShape(chats=8, turns=3, system=1000, document=3000, question=100, reply=300)
-# For each measure of a run, how the best is picked.
-MEASURES = {"median_ttft_ms": min, "tokens_per_second": max, "seconds": min, "hit_rate": max}
+WARM_UP = traffic.shared_prefixes(2, users=4, prefix=2000, question=100, reply=8)
+# Each measure's heading, and how the best is picked if it is compared.
+MEASURES = {
+    "median_ttft_ms": ("median TTFT, ms", min),
+    "mean_ttft_ms": ("mean TTFT, ms", min),
+    "tokens_per_second": ("output tokens/s", max),
+    "seconds": ("total time, s", min),
+    "forwards": ("forwards", min),
+    "prefill_forwards": ("prefill forwards", min),
+    "prefilled_tokens": ("prefilled tokens", min),
+    "state_bytes_copied": ("state bytes copied", None),
+    "hit_rate": ("hit rate", None),
+    "queue_ms": ("queued, ms", None),
+    "prefill_ms": ("prefill, ms", None),
+    "delivery_ms": ("delivery, ms", None),
+}
 
-Runs = dict[str, dict[str, list[traffic.Run]]]
-"""By load, then by contestant: one run a round."""
-
-
-@dataclass(frozen=True)
-class Figures:
-    """One measure of one contestant. The ratio is to stock's default in the same round."""
-
-    median: float
-    ratio: float | None
-    ratio_range: tuple[float, float] | None
-    setting: str
+Rounds = dict[str, list[dict[str, float]]]
+"""By contestant: the measures of each round."""
 
 
 def build_loads(tokenizer, folder: Path) -> dict[str, traffic.Load]:
@@ -75,29 +83,37 @@ def pools(server: Server) -> dict:
     return {"slots": slots, "kv_tokens": info["max_total_num_tokens"]}
 
 
-def race(args: argparse.Namespace, folder: Path) -> tuple[Runs, dict]:
-    model = args.model_path or small_model(folder)
+def race(args: argparse.Namespace, folder: Path) -> tuple[dict[str, Rounds], dict]:
+    model = args.model_path or small_model(folder, args.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     template = traffic.write_template(tokenizer, folder / "template.jinja")
     loads = build_loads(tokenizer, folder)
-    loads = {name: load for name, load in loads.items() if not args.load or args.load in name}
-    contestants = [DEFAULT, *(TUNINGS[name] for name in args.tunings), OURS]
-    runs: Runs = {name: defaultdict(list) for name in loads}
+    loads = {name: load for name, load in loads.items() if any(word in name for word in args.load)}
+    contestants = [*(TUNINGS[name] for name in args.tunings), OURS]
+    # Stock's no_buffer gives up overlap, which on a CPU only delays a first token.
+    contestants += [OURS_SERIAL] * (NO_BUFFER in contestants)
+    probe = plugin_env(folder, f"{counters.__name__}:register")
+    probe[counters.FILE] = str(counted := folder / "counters.json")
+    runs: dict[str, Rounds] = {name: defaultdict(list) for name in loads}
     sizes = {}
 
     @contextlib.contextmanager
     def start(contestant):
         flags = ["--chat-template", template, *args.flags]
         log = folder / f"{contestants.index(contestant)}.log"
-        with contestant.server(model, *flags, log=log) as server:
+        with replace(contestant, env={**contestant.env, **probe}).server(
+            model, *flags, log=log
+        ) as server:
             sizes[contestant.name] = pools(server)
             # Untimed, so that no round pays for a first call.
-            traffic.drive(server, next(iter(loads.values())), args.concurrency, in_process=True)
+            traffic.drive(server, WARM_UP, args.concurrency, in_process=True)
             yield server
 
     def measure(contestant, server: Server, load: str) -> None:
         run = traffic.drive(server, loads[load], args.concurrency, in_process=True)
-        runs[load][contestant.name].append(run)
+        found = vars(run) | counters.read(server, counted)
+        found["mean_ttft_ms"] = statistics.fmean(run.ttfts_ms)
+        runs[load][contestant.name].append({name: found[name] for name in MEASURES})
         bar.update()
 
     # The serving benchmark reseeds the global generator.
@@ -118,64 +134,60 @@ def race(args: argparse.Namespace, folder: Path) -> tuple[Runs, dict]:
     return runs, sizes
 
 
-def figures(runs: dict[str, list[traffic.Run]], name: str, measure: str) -> Figures:
-    values, base = ([getattr(run, measure) for run in runs[n]] for n in (name, DEFAULT.name))
-    if not all(base):
-        return Figures(statistics.median(values), None, None, name)
-    ratios = [value / other for value, other in zip(values, base, strict=True)]
-    return Figures(
-        statistics.median(values), statistics.median(ratios), (min(ratios), max(ratios)), name
-    )
-
-
-def summarise(runs: dict[str, list[traffic.Run]]) -> dict[str, dict[str, Figures]]:
-    """By measure, then for stock's default, its best setting and ours."""
-    summary = {}
-    for measure, best in MEASURES.items():
-        each = {name: figures(runs, name, measure) for name in runs}
-        stock = (value for name, value in each.items() if name != OURS.name)
-        summary[measure] = {
-            DEFAULT.name: each[DEFAULT.name],
-            TUNED: best(stock, key=lambda value: value.ratio or value.median),
-            OURS.name: each[OURS.name],
-        }
-    return summary
-
-
-def table(summaries: dict) -> str:
-    labels = {
-        "median_ttft_ms": ("median TTFT, ms", ".0f"),
-        "tokens_per_second": ("output tokens/s", ".0f"),
-        "seconds": ("total time, s", ".1f"),
-        "hit_rate": ("hit rate", ".0%"),
+def medians(rounds: Rounds) -> dict[str, dict[str, float]]:
+    return {
+        name: {measure: statistics.median(run[measure] for run in runs) for measure in MEASURES}
+        for name, runs in rounds.items()
     }
+
+
+def compare(rounds: Rounds) -> dict[str, dict]:
+    """By measure: each side's best setting, and ours over stock's."""
+    found = {}
+    for measure, (_, best) in MEASURES.items():
+        if best is not None:
+            values = {name: [run[measure] for run in runs] for name, runs in rounds.items()}
+            means = {name: statistics.geometric_mean(each) for name, each in values.items()}
+            stock, ours = (
+                best((name for name in means if name.startswith(side)), key=means.get)
+                for side in ("stock", "ours")
+            )
+            found[measure] = {
+                "stock": stock,
+                "ours": ours,
+                "ratio": paired(values[ours], values[stock]),
+                "with_overlap": paired(values[OURS.name], values[stock]),
+            }
+    return found
+
+
+def tables(load: str, rounds: Rounds) -> str:
+    columns = medians(rounds)
+    comparisons = compare(rounds)
     rows = []
-    for load, summary in summaries.items():
-        for measure, (label, style) in labels.items():
-            default, tuned, ours = summary[measure].values()
-            ratio = ""
-            if ours.ratio_range and measure != "hit_rate":
-                ratio = "{:.2f} ({:.2f} to {:.2f})".format(ours.ratio, *ours.ratio_range)
-            best = f"{tuned.median:{style}} ({tuned.setting.removeprefix('stock ')})"
-            cells = [f"{default.median:{style}}", best, f"{ours.median:{style}}"]
-            rows.append([load, label, *cells, ratio])
-    headers = ["Load", "Measure", DEFAULT.name, TUNED, OURS.name, "ours / default (range)"]
+    for measure, (heading, _) in MEASURES.items():
+        style = {"hit_rate": ".1%", "seconds": ".1f"}.get(measure, ",.0f")
+        rows.append([heading, *(f"{column[measure]:{style}}" for column in columns.values())])
+        if measure in comparisons:
+            rows[-1] += [str(comparisons[measure][key]) for key in ("ratio", "with_overlap")]
+    headers = [load, *columns, "best ours / best stock", "ours / best stock"]
     return tabulate(rows, headers, "github", disable_numparse=True)
 
 
-def draw(summaries: dict, title: str, path: Path) -> None:
+def draw(runs: dict[str, Rounds], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels = {
         "median_ttft_ms": "Median time to first token, ms (lower is better)",
         "tokens_per_second": "Output tokens per second (higher is better)",
     }
-    colours = {DEFAULT.name: "#bbbbbb", TUNED: "#777777", OURS.name: "#0072b2"}
+    loads = [medians(rounds) for rounds in runs.values()]
+    width = 0.8 / len(loads[0])
     for axes, (measure, heading) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for column, (name, colour) in enumerate(colours.items()):
-            places = [row + 0.27 * (column - 1) for row in range(len(summaries))]
-            values = [summary[measure][name].median for summary in summaries.values()]
-            axes.bar_label(axes.bar(places, values, 0.25, color=colour, label=name), fmt="%.0f")
-        axes.set_xticks(range(len(summaries)), [load.replace(", ", ",\n") for load in summaries])
+        for column, name in enumerate(sorted(loads[0])):
+            places = [row - 0.4 + width * (column + 0.5) for row in range(len(loads))]
+            bars = axes.bar(places, [load[name][measure] for load in loads], width, label=name)
+            axes.bar_label(bars, fmt="%.0f", fontsize=8)
+        axes.set_xticks(range(len(loads)), [load.replace(", ", ",\n") for load in runs])
         axes.set_title(heading, fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
@@ -187,15 +199,22 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--plot", type=Path, default=Path("serving.png"), help="where to draw")
-    parser.add_argument("--model-path", help="default: the small model, on the CPU")
+    parser.add_argument("--model-path", help="default: a generated model, on the CPU")
+    parser.add_argument(
+        "--model",
+        choices=("qwen3_5", "qwen3_5_wide"),
+        default="qwen3_5",
+        help="which generated model",
+    )
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--concurrency", type=positive, default=4)
-    parser.add_argument("--load", choices=("never", "dropped", "append"), help="run only this one")
+    loads = ("never", "dropped", "append")
+    parser.add_argument("--load", nargs="+", choices=loads, default=loads, help="run only these")
     parser.add_argument(
         "--tunings",
-        nargs="*",
+        nargs="+",
         choices=TUNINGS,
-        default=["eager", "dense", "no-buffer"],
+        default=["default", "eager", "dense", "no-buffer"],
         help="stock's settings to try; the others help where slots or memory run short",
     )
     parser.add_argument(
@@ -216,16 +235,18 @@ def main() -> None:
     args = parse_arguments()
     with workspace() as folder:
         runs, sizes = race(args, folder)
-    summaries = {load: summarise(each) for load, each in runs.items()}
     device = "GPU" if has_gpu() else f"CPU, {os.cpu_count()} cores"
-    title = f"{args.model_path or 'Small model'} ({device}), {args.concurrency} at a time"
+    title = f"{args.model_path or args.model} ({device}), {args.concurrency} at a time"
     if args.json:
+        summaries = {load: compare(rounds) for load, rounds in runs.items()}
         report = {"title": title, "pools": sizes, "summary": summaries, "runs": runs}
-        print(json.dumps(report, indent=2, default=asdict))
+        print(json.dumps(report, indent=2))
     else:
-        print(f"{title}, {args.rounds} rounds\n\n{table(summaries)}\n")
+        print(f"{title}, {args.rounds} rounds\n")
+        for load, rounds in runs.items():
+            print(f"{tables(load, rounds)}\n")
         print(tabulate([{"Pools": name, **size} for name, size in sizes.items()], "keys", "github"))
-    draw(summaries, title, args.plot)
+    draw(runs, title, args.plot)
     print(f"Drew {args.plot}", file=sys.stderr)
 
 

@@ -39,6 +39,16 @@ _TEXT: dict[str, Any] = {
     "initializer_range": 0.08,
     "eos_token_id": SPECIAL_IDS["<|im_end|>"],
 }
+# Wide enough that a prefill's tokens outweigh its fixed costs, and with the heads of the real
+# models, which FlashInfer's kernels need.
+_WIDE: dict[str, Any] = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "head_dim": 128,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "initializer_range": 0.04,
+}
 _EXPERTS: dict[str, Any] = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -51,6 +61,10 @@ _MTP_EMBEDDING_GAIN = 30
 
 def _qwen3_5() -> Any:
     return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT))
+
+
+def _qwen3_5_wide() -> Any:
+    return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT | _WIDE))
 
 
 def _qwen3_5_moe() -> Any:
@@ -122,6 +136,7 @@ def _qwen3_5_mtp() -> Any:
 
 KINDS = {
     "qwen3_5": _qwen3_5,
+    "qwen3_5_wide": _qwen3_5_wide,
     "qwen3_5_mtp": _qwen3_5_mtp,
     "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_5_vl": _qwen3_5_vl,

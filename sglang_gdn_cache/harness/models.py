@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 
-def small_model(folder: str | Path) -> Path:
-    """Build the small model in `folder`, and keep this process and its servers on the CPU.
+def small_model(folder: str | Path, kind: str = "qwen3_5") -> Path:
+    """Build a small model in `folder`, and keep this process and its servers on the CPU.
 
     It is judged in fp32, which GPU kernels do not offer at its sizes.
     """
@@ -20,4 +20,4 @@ def small_model(folder: str | Path) -> Path:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return build_model(Path(folder) / "model")
+    return build_model(Path(folder) / "model", kind)
