@@ -36,7 +36,8 @@ def main() -> None:
     if args.json:
         print(json.dumps(panels, indent=2))
     else:
-        print("\n\n".join(f"# {name}\n\n{report.tables(each)}" for name, each in panels.items()))
+        for name, each in panels.items():
+            print(f"# {name}\n\n{report.tables(each, setup)}\n")
     report.plot(args.plot, panels)
 
 

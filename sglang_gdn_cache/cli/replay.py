@@ -5,123 +5,223 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sglang_gdn_cache.cli.values import count, milliseconds, seconds, size, sizes
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT, stock_settings
-from sglang_gdn_cache.replay.geometry import PRESETS, load_geometry
+from sglang_gdn_cache.replay.contestants import (
+    CAPPED,
+    CONTESTANTS,
+    DEFAULT,
+    stock_settings,
+    with_write_policies,
+)
+from sglang_gdn_cache.replay.costs import Costs, load_costs
+from sglang_gdn_cache.replay.geometry import KV_DTYPES, PRESETS, SSM_DTYPES, load_model
+from sglang_gdn_cache.replay.gpus import GPUS, memory_of
+from sglang_gdn_cache.replay.mooncake import TIME_UNITS
 from sglang_gdn_cache.replay.timing import Timing
 
+if TYPE_CHECKING:
+    from sglang_gdn_cache.replay.contestants import Contestant
+    from sglang_gdn_cache.replay.results import Setup
+
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
-_MAX_MEMORY = 10**14
+_MAX_SECONDS = 7 * 86400
+# The server's own flags, which a recommendation repeats.
+_SERVER_DEFAULTS = {
+    "tp_size": 1,
+    "page_size": 1,
+    "kv_cache_dtype": "auto",
+    "mamba_ssm_dtype": None,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, timing = parser.add_argument, Timing()
+    add, timing, names = parser.add_argument, Timing(), [*CONTESTANTS, CAPPED]
     add("trace", type=Path, help="Mooncake JSONL, or SGLang's request dumps (a .pkl or a folder)")
-    add("--model", required=True, help=f"a config.json, its folder, or {', '.join(PRESETS)}")
-    add(
-        "--memory",
-        required=True,
-        nargs="+",
-        action="extend",
-        type=_sizes,
-        metavar="SIZE",
-        help="memory for KV and states together, such as 80GB or 64GiB; give several for a plot",
-    )
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", type=Path, help="where the plot goes (default with several sizes: replay.png)")
     add(
         "--contestants",
         nargs="+",
-        choices=CONTESTANTS,
-        default=DEFAULT,
+        choices=names,
         metavar="NAME",
-        help=f"any of {', '.join(CONTESTANTS)} (default: {', '.join(DEFAULT)})",
+        help=f"any of {', '.join(names)} (default: {', '.join(DEFAULT)}, and with --agents "
+        f"{CAPPED})",
     )
     add(
         "--tune",
         action="store_true",
         help=f"make stock_tuned the best of {len(stock_settings())} settings, each a replay",
     )
-    add("--block-size", type=_count, default=512, help="tokens per hash id (default: %(default)s)")
+    add(
+        "--jobs",
+        type=count,
+        default=min(os.cpu_count() or 1, 3),
+        help="replays to run at once (default: %(default)s)",
+    )
+
+    add = parser.add_argument_group("the trace").add_argument
+    add("--block-size", type=count, default=512, help="tokens per hash id (default: %(default)s)")
+    add("--time-unit", choices=TIME_UNITS, default="ms", help="of its timestamps (default: ms)")
     add(
         "--drop-replies",
         action="store_true",
         help="assume that no prompt of a Mooncake trace contains an earlier reply",
     )
-    add(
-        "--chunked-prefill-size",
-        type=_count,
-        default=8192,
-        help="as for the server (default: %(default)s)",
+
+    server = parser.add_argument_group("the server")
+    add, memory = server.add_argument, server.add_mutually_exclusive_group(required=True)
+    add("--model", required=True, help=f"a config.json, its folder, or {', '.join(PRESETS)}")
+    memory.add_argument(
+        "--memory",
+        nargs="+",
+        action="extend",
+        type=sizes,
+        metavar="SIZE",
+        help="memory for KV and states together, such as 80GB or 64GiB; give several for a plot",
     )
+    memory.add_argument("--gpu", help=f"work out the memory for one of {', '.join(GPUS)}")
+    add("--gpus", type=count, help="how many GPUs the replica has; the same as --tp-size")
+    add("--weights", type=size, metavar="SIZE", help="with --gpu, what the weights take")
+    add("--host-memory", type=size, default=0, metavar="SIZE", help="a host tier of this size")
+    same = "as for the server"
+    add("--tp-size", type=count, help=f"{same} (default: 1)")
+    add("--page-size", type=count, default=1, help=f"{same} (default: %(default)s)")
+    add("--kv-cache-dtype", choices=["auto", *KV_DTYPES], default="auto", help=same)
+    add("--mamba-ssm-dtype", choices=SSM_DTYPES, help=same)
+    add("--chunked-prefill-size", type=count, default=8192, help=f"{same} (default: %(default)s)")
     add(
         "--prefill-ms",
-        type=_milliseconds,
+        type=milliseconds,
         default=timing.prefill_seconds,
         help=f"from admission to the first token (default: {timing.prefill_seconds * 1000:g})",
     )
     add(
         "--token-ms",
-        type=_milliseconds,
+        type=milliseconds,
         default=timing.token_seconds,
         help=f"between output tokens (default: {timing.token_seconds * 1000:g})",
     )
-    add(
-        "--jobs",
-        type=_count,
-        default=min(os.cpu_count() or 1, 3),
-        help="replays to run at once (default: %(default)s)",
+
+    loop = parser.add_argument_group("closed loop, in which a miss costs time")
+    add, load = loop.add_argument, loop.add_mutually_exclusive_group().add_argument
+    load("--agents", type=count, help="how many conversations are under way at once")
+    load(
+        "--ttft",
+        type=seconds,
+        metavar="SECONDS",
+        help="find the most agents for which nine in ten first tokens come this soon",
     )
+    add("--max-pause", type=seconds, metavar="SECONDS", help="cap the pauses between turns")
+    add("--seconds", type=seconds, help="the measured window (default: 1800)")
+    add("--costs", type=Path, metavar="FILE", help="the cost model, from `sglang-gdn-cache fit`")
 
 
 def run(args: argparse.Namespace) -> int:
     from sglang_gdn_cache.replay import report
 
-    memories = list(dict.fromkeys(size for sizes in args.memory for size in sizes))
-    plot = args.plot or (Path("replay.png") if len(memories) > 1 else None)
     try:
+        setup, memories = _setup(args)
+        plot = args.plot or (Path("replay.png") if len(memories) > 1 else None)
         if plot:
             _check_plot(plot)
         with redirect_stdout(sys.stderr):
-            totals, summaries = _replay(args, memories)
+            about, summaries = _replay(args, setup, memories)
     except ReplayError as error:
         print(f"sglang-gdn-cache replay: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     if args.json:
-        for summary in summaries:
-            summary["recommended_flags"] = summary["flags"][report.recommended(summary)]
-        print(json.dumps(totals | summaries[0] | {"sizes": summaries}, indent=2))
+        print(json.dumps(about | summaries[0] | {"sizes": summaries}, indent=2))
+        for warning in report.warnings_of(summaries):
+            print(warning, file=sys.stderr)
     else:
-        print("{requests:,} requests, {prompt_tokens:,} prompt tokens\n".format(**totals))
-        print(report.tables(summaries))
+        print(report.heading(about, setup), report.tables(summaries, setup), sep="\n\n")
     if plot:
-        report.plot(plot, {args.trace.name: summaries})
+        report.plot(plot, {args.trace.name: summaries}, closed_loop=setup.agents is not None)
         print(f"The plot is in {plot}", file=sys.stderr)
     return 0
 
 
-def _replay(args: argparse.Namespace, memories: list[int]) -> tuple[dict[str, int], list[Any]]:
+def _setup(args: argparse.Namespace) -> tuple["Setup", list[int]]:
+    from sglang_gdn_cache.replay.results import Agents, Setup
+
+    closed = args.agents is not None or args.ttft is not None
+    _check(args, closed)
+    args.tp_size = args.tp_size or args.gpus or 1
+    model = load_model(args.model)
+    if args.gpu is not None:
+        memories = [memory_of(args.gpu, args.tp_size, args.weights or model.weight_bytes)]
+    else:
+        memories = list(dict.fromkeys(each for several in args.memory for each in several))
+    pause = math.inf if args.max_pause is None else args.max_pause
+    setup = Setup(
+        model.geometry(args.tp_size, args.kv_cache_dtype, args.mamba_ssm_dtype),
+        Timing(args.prefill_ms, args.token_ms),
+        args.chunked_prefill_size,
+        args.page_size,
+        args.host_memory,
+        Agents(args.agents or 1, pause, args.seconds or Agents.seconds) if closed else None,
+        load_costs(args.costs) if args.costs else Costs(decode_step=args.token_ms),
+    )
+    return setup, memories
+
+
+def _check(args: argparse.Namespace, closed: bool) -> None:
+    from sglang_gdn_cache.replay.searches import MAX_AGENTS
+
+    page, chunk = args.page_size, args.chunked_prefill_size
+    for_agents = {"--max-pause": args.max_pause, "--seconds": args.seconds, "--costs": args.costs}
+    for_agents[CAPPED] = CAPPED in (args.contestants or ()) or None
+    for name, value in for_agents.items():
+        if value is not None and not closed:
+            raise ReplayError(f"{name} needs a closed loop. Give --agents or --ttft.")
+    faults = {
+        "--chunked-prefill-size must be a multiple of 64.": chunk % 64,
+        "--page-size must be 1, 2, 4 and so on up to 256.": 256 % page,
+        "--chunked-prefill-size must be a multiple of --page-size.": chunk % page,
+        f"--agents is limited to {MAX_AGENTS}.": (args.agents or 0) > MAX_AGENTS,
+        f"--seconds must be between 1 and {_MAX_SECONDS}.": args.seconds is not None
+        and not 1 <= args.seconds <= _MAX_SECONDS,
+        "--weights needs --gpu. --memory is what the weights leave.": args.weights and args.memory,
+        "--gpus and --tp-size must agree, since a replay is of one replica.": args.gpus
+        and args.tp_size not in (None, args.gpus),
+    }
+    for message, found in faults.items():
+        if found:
+            raise ReplayError(message)
+
+
+def _contestants(args: argparse.Namespace) -> dict[str, list["Contestant"]]:
+    names = list(args.contestants or [*DEFAULT, *[CAPPED] * (args.agents is not None)])
+    tuned = stock_settings() if args.tune else [CONTESTANTS["stock_tuned"]]
+    if args.host_memory:
+        tuned = with_write_policies(tuned)
+    return {
+        name: tuned if name in ("stock_tuned", CAPPED) else [CONTESTANTS[name]]
+        for name in names + ["stock_tuned"] * args.tune
+    }
+
+
+def _replay(
+    args: argparse.Namespace, setup: "Setup", memories: list[int]
+) -> tuple[dict[str, Any], list[Any]]:
+    from sglang_gdn_cache.replay import verdict
     from sglang_gdn_cache.replay.files import read_trace
-    from sglang_gdn_cache.replay.results import Setup
 
-    geometry = load_geometry(args.model)
-    if args.chunked_prefill_size % 64:
-        raise ReplayError("--chunked-prefill-size must be a multiple of 64.")
-    setup = Setup(geometry, Timing(args.prefill_ms, args.token_ms), args.chunked_prefill_size)
-    trace = read_trace(args.trace, args.block_size, not args.drop_replies)
-    contestants: dict[str, Any] = {name: [CONTESTANTS[name]] for name in args.contestants}
-    if args.tune:
-        contestants["stock_tuned"] = stock_settings()
-
+    trace = read_trace(args.trace, args.block_size, not args.drop_replies, args.time_unit)
+    about = verdict.describe(trace, setup) | {
+        "tp_size": args.tp_size,
+        "host_memory_bytes": args.host_memory,
+        "agents": args.agents,
+    }
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     logging.getLogger("sglang").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
@@ -132,47 +232,24 @@ def _replay(args: argparse.Namespace, memories: list[int]) -> tuple[dict[str, in
                 f"A replay runs SGLang's own code, but {error.name} is not installed. "
                 "The README says how to install it without a GPU."
             ) from error
-        summaries = sweep(trace, setup, memories, contestants, args.jobs)
-    totals = {
-        "requests": len(trace),
-        "prompt_tokens": sum(request.prompt_len for request in trace),
-        "state_bytes": geometry.state_bytes,
-        "kv_bytes_per_token": geometry.token_bytes,
-    }
-    return totals, summaries
+        ttft_ms = None if args.ttft is None else args.ttft * 1000
+        summaries = sweep(trace, setup, memories, _contestants(args), args.jobs, ttft_ms)
+    given = [
+        f"--{name.replace('_', '-')} {getattr(args, name)}"
+        for name, default in _SERVER_DEFAULTS.items()
+        if getattr(args, name) != default
+    ]
+    if args.host_memory:
+        gigabytes = max(1, round(args.host_memory / args.tp_size / 1e9))
+        given.append(f"--enable-hierarchical-cache --hicache-size {gigabytes}")
+    for summary in summaries:
+        summary["flags"] = {n: " ".join([f, *given]).strip() for n, f in summary["flags"].items()}
+        verdict.judge(summary, about, setup)
+    return about, summaries
 
 
 def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_FORMATS:
         raise ReplayError(f"--plot must end in {', '.join(_PLOT_FORMATS)}; got {path}.")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
         raise ReplayError(f"Cannot write the plot to {path}. Give another --plot.")
-
-
-def _sizes(text: str) -> list[int]:
-    sizes = []
-    for part in text.strip(", ").split(","):
-        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([KMGT])(I?)B?", part.strip().upper())
-        if match is None:
-            raise argparse.ArgumentTypeError(f"{part!r} is not a size such as 80GB or 64GiB")
-        size = float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1)
-        if not 1 <= size <= _MAX_MEMORY:
-            raise argparse.ArgumentTypeError(f"{part!r} must be above 0 and at most 100TB")
-        sizes.append(round(size))
-    return sizes
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _milliseconds(text: str) -> float:
-    """Returns seconds."""
-    try:
-        if math.isfinite(value := float(text)) and value >= 0:
-            return value / 1000
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds")

@@ -32,7 +32,8 @@ class Manager:
         draft_tokens: int = 0,
     ) -> None:
         self._tree, self._allocator, self._device = tree, allocator, device
-        self._new_policy, self._max_waits, self._draft_tokens = new_policy, max_waits, draft_tokens
+        self._max_waits, self._draft_tokens = max_waits, draft_tokens
+        self.policy = new_policy(allocator.state_tokens)
         self.placement = placement
         self.stats = Stats()
         self.repeats: Repeats | None = None
@@ -41,6 +42,7 @@ class Manager:
 
     def flush(self) -> None:
         """The tree and the pool have been emptied, while no request ran."""
+        self.policy.clear()
         self._start_empty(self.steps.count)
         if self.repeats is not None:
             self.repeats.clear()
@@ -102,8 +104,7 @@ class Manager:
         tree, allocator = self._tree, self._allocator
         self.ledger = Ledger(allocator.give_back)
         self.evidence = Evidence()
-        policy = self._new_policy(allocator.state_tokens)
-        self.victims = Victims(tree, allocator, policy, self.placement.page)
+        self.victims = Victims(tree, allocator, self.policy, self.placement.page)
         self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats)
         self.admission = Admission(self.placement, self._max_waits)
         below = allocator, self._device, self.ledger, self.catalog

@@ -19,3 +19,7 @@ class Stats:
     tokens_lost: Counter[Reason] = field(default_factory=Counter)
     tokens_restored: int = 0
     prompt_tokens: int = 0
+    held_back: int = 0
+    held_back_seconds: float = 0.0
+    held_back_now: int = 0
+    """The one count that also falls."""

@@ -5,7 +5,7 @@ time in proportion to the whole pool on a CPU. The tests compare these with SGLa
 """
 
 import math
-from types import SimpleNamespace
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,8 +21,9 @@ _KV, _STATE = "full", "mamba"
 
 
 class CountedTokens(TokenToKVPoolAllocator):
-    def __init__(self, size: int, kv: Any) -> None:
-        super().__init__(size, torch.float16, "cpu", kv, need_sort=False)
+    def __init__(self, size: int, kv: Any, page: int = 1) -> None:
+        super().__init__(size // page * page, torch.float16, "cpu", kv, need_sort=False)
+        self.page_size = page
 
     def clear(self) -> None:
         self.used = 0
@@ -37,8 +38,27 @@ class CountedTokens(TokenToKVPoolAllocator):
         self.used += need_size
         return torch.ones(need_size, dtype=torch.int64)
 
+    def alloc_extend(
+        self, _: Any, starts: torch.Tensor, __: Any, ends: torch.Tensor, *rest: Any, **more: Any
+    ) -> torch.Tensor | None:
+        return self._grow(starts.tolist(), ends.tolist())
+
+    def alloc_decode(self, _: Any, ends: torch.Tensor, *rest: Any, **more: Any) -> Any:
+        return self._grow((ends - 1).tolist(), ends.tolist())
+
     def free(self, free_index: torch.Tensor) -> None:
-        self.used -= free_index.numel()
+        """SGLang frees a sequence's tokens from the start of a page."""
+        self.used -= self.paged(free_index.numel())
+
+    def paged(self, tokens: float) -> int:
+        return math.ceil(tokens / self.page_size) * self.page_size
+
+    def _grow(self, starts: list[int], ends: list[int]) -> torch.Tensor | None:
+        need = sum(map(self.paged, ends)) - sum(map(self.paged, starts))
+        if need > self.available_size():
+            return None
+        self.used += need
+        return torch.ones(sum(ends) - sum(starts), dtype=torch.int64)
 
 
 class _SharedSlots(MambaSlotAllocator):
@@ -75,10 +95,11 @@ class SharedBudget(CountedTokens):
     pools_share_memory = True
 
     def __init__(self, geometry: Geometry, memory: int, slots: int, kv: Any, requests: Any) -> None:
-        super().__init__(memory // geometry.token_bytes, kv)
+        super().__init__(memory // geometry.token_bytes, kv, kv.page_size)
         self._memory, self._geometry = memory, geometry
         self.mamba_allocator = _SharedSlots(slots, geometry.state_bytes, self)
-        self.full_attn_allocator = SimpleNamespace(entry_bytes=geometry.token_bytes)
+        self.full_attn_allocator = self
+        self.entry_bytes = geometry.token_bytes
         self.state = requests.state
         self.state.slots = self.mamba_allocator
         self.storage = _SharedStorage(requests, self)
@@ -93,10 +114,11 @@ class SharedBudget(CountedTokens):
 
     @property
     def free_bytes(self) -> int:
-        return self._memory - self._bytes({_KV: self.used, _STATE: self.mamba_allocator.used})
+        geometry, slots = self._geometry, self.mamba_allocator.used
+        return self._memory - self.used * geometry.token_bytes - slots * geometry.state_bytes
 
     def available_size(self) -> int:
-        return self.free_bytes // self._geometry.token_bytes
+        return self.free_bytes // (self._geometry.token_bytes * self.page_size) * self.page_size
 
     def flush_deferred_full_frees(self) -> None:
         pass
@@ -108,10 +130,10 @@ class SharedBudget(CountedTokens):
         return _KV, (), _STATE
 
     def page_demands(self, demand: Any) -> dict[str, int]:
-        return {_KV: math.ceil(demand.full_tokens), _STATE: demand.state_slots}
+        return {_KV: math.ceil(demand.full_tokens / self.page_size), _STATE: demand.state_slots}
 
     def units_fit(self, demands: dict[str, int]) -> bool:
-        return self._bytes(demands) <= self.free_bytes
+        return self._bytes(demands, self.page_size) <= self.free_bytes
 
     fits_after_frees = units_fit
 
@@ -122,10 +144,17 @@ class SharedBudget(CountedTokens):
         self, demand: Any, *, evictable: dict[str, int] | None = None, empty_pool: bool = False
     ) -> bool:
         room = self._memory if empty_pool else self.free_bytes + self._bytes(evictable or {})
-        return self._bytes(self.page_demands(demand)) <= room
+        return self._bytes(self.page_demands(demand), self.page_size) <= room
 
-    def _bytes(self, units: dict[str, int]) -> int:
-        geometry = self._geometry
-        return (
-            units.get(_KV, 0) * geometry.token_bytes + units.get(_STATE, 0) * geometry.state_bytes
-        )
+    def owner_tokens_only_owner_frees_serve(self, owner_pages: int) -> int:
+        return 0
+
+    def prealloc_shortfall(self, demand: Any) -> str | None:
+        return None if self.ensure_capacity(demand) else "the memory is full"
+
+    def scoped_physical_takes(self, demand: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _bytes(self, units: dict[str, int], unit_tokens: int = 1) -> int:
+        kv = units.get(_KV, 0) * unit_tokens * self._geometry.token_bytes
+        return kv + units.get(_STATE, 0) * self._geometry.state_bytes

@@ -2,7 +2,8 @@
 
 import itertools
 import shlex
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of
@@ -15,6 +16,9 @@ class Contestant:
     environment: dict[str, str] = field(default_factory=dict)
     eviction: str | None = None
     """Our cache's policy; None for stock."""
+
+    def plus(self, **arguments: Any) -> "Contestant":
+        return replace(self, arguments=self.arguments | arguments)
 
     def flags(self) -> list[str]:
         flags = [] if self.eviction is None else [ENABLE_FLAG]
@@ -43,6 +47,13 @@ CONTESTANTS = {
     "gdn_split": Contestant(eviction="learned"),
 }
 DEFAULT = ("gdn", "stock", "stock_tuned")
+CAPPED = "stock_capped"
+"""`stock_tuned` with `lpm`, and the cap on running requests that is best for the load."""
+
+
+def with_write_policies(contestants: Sequence[Contestant]) -> list[Contestant]:
+    """What a tuned stock server may choose from, once it has a host tier."""
+    return [*contestants, *(each.plus(hicache_write_policy="write_back") for each in contestants)]
 
 
 def stock_settings() -> list[Contestant]:

@@ -15,16 +15,21 @@ from typing import Any
 import zstandard
 from tqdm import tqdm
 
-from sglang_gdn_cache.replay import ReplayError, blocks, dumps, mooncake
+from sglang_gdn_cache.replay import LFS_ADVICE, LFS_POINTER, ReplayError, blocks, dumps, mooncake
 from sglang_gdn_cache.replay.trace import MAX_REQUESTS, Request
 
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, zstandard.ZstdError)
 _PICKLE = b"\x80"
 
 
-def read_trace(path: Path, block_size: int = 512, keep_replies: bool = True) -> list[Request]:
+def read_trace(
+    path: Path, block_size: int = 512, keep_replies: bool = True, time_unit: str = "ms"
+) -> list[Request]:
     """Read a Mooncake file, a request dump of SGLang's, or a folder of such dumps."""
-    files = sorted(path.rglob("*.pkl*")) if path.is_dir() else [path]
+    try:
+        files = sorted(path.rglob("*.pkl*")) if path.is_dir() else [path]
+    except OSError as error:
+        raise ReplayError(f"{path}: {error.strerror}") from error
     if not files:
         raise ReplayError(f"{path} is a folder with no .pkl request dumps in it.")
     served: list[dumps.Served] = []
@@ -32,10 +37,13 @@ def read_trace(path: Path, block_size: int = 512, keep_replies: bool = True) -> 
     for file in files:
         try:
             with _open(file) as stream:
+                if stream.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
+                    raise ReplayError(LFS_ADVICE)
                 if path.is_dir() or stream.peek(1).startswith(_PICKLE):
                     served += dumps.read(stream)
                 else:
-                    trace = blocks.link(mooncake.read(stream, block_size), block_size, keep_replies)
+                    records = mooncake.read(stream, block_size, mooncake.TIME_UNITS[time_unit])
+                    trace = blocks.link(records, block_size, keep_replies)
         except ReplayError as error:
             raise ReplayError(f"{file}: {error}") from error
         except _DAMAGE as error:

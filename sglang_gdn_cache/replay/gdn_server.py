@@ -5,15 +5,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
+from sglang_gdn_cache.replay.loads import Load
+from sglang_gdn_cache.replay.pools import Pools
 from sglang_gdn_cache.replay.server import StockServer
 
 
 class GdnServer(StockServer):
     _adder_class = GdnPrefillAdder
 
+    def __init__(self, load: Load, pools: Pools, cache: Any) -> None:
+        super().__init__(load, pools, cache)
+        cache.overload.clock.source = lambda: load.now
+
     def _admitted(self, req: Any) -> None:
         super()._admitted(req)
-        self._outcome.reasons[int(req.rid)] = req.gdn_report["reason"]
+        self._sent(req).reason = req.gdn_report["reason"]
 
     def _launch(self, batch: Any) -> None:
         self._cache.before_launch(batch)
@@ -21,9 +27,9 @@ class GdnServer(StockServer):
 
     @contextmanager
     def _processing(self) -> Iterator[None]:
-        self._cache.manager.steps.before_result()
+        self._cache.before_result(None)
         yield
-        self._cache.manager.steps.processed()
+        self._cache.after_result(None)
 
     def _steps_to_stop(self, req: Any) -> int:
         # A restore after a promotion takes a step of its own, and so does a save in decode.

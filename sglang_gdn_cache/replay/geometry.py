@@ -2,49 +2,104 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_gdn_cache.replay import ReplayError
+from sglang_gdn_cache.replay import LFS_ADVICE, LFS_POINTER, ReplayError
 
 _MAX_CONFIG_BYTES = 16 << 20
+_LEAST_WEIGHT_BYTES = 1 << 17
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+KV_DTYPES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
+SSM_DTYPES = _DTYPE_BYTES
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """Bytes, summed over one replica's GPUs."""
+
     state_bytes: int
     token_bytes: int
 
 
+@dataclass(frozen=True)
+class Model:
+    """A state and a token of KV, in numbers, over all layers."""
+
+    ssm: int
+    conv: int
+    kv: int
+    kv_heads: int
+    """Ranks past this many hold a copy of a head. Latent attention has one."""
+    dtype_bytes: int = 2
+    ssm_bytes: int = 4
+    weight_bytes: int | None = field(default=None, compare=False)
+
+    def geometry(
+        self, tp_size: int = 1, kv_dtype: str = "auto", ssm_dtype: str | None = None
+    ) -> Geometry:
+        if max(tp_size, self.kv_heads) % min(tp_size, self.kv_heads):
+            raise ReplayError(
+                f"--tp-size {tp_size} must divide the model's {self.kv_heads} KV heads, "
+                "or be a multiple of them."
+            )
+        ssm_bytes = SSM_DTYPES[ssm_dtype] if ssm_dtype else self.ssm_bytes
+        kv_bytes = KV_DTYPES.get(kv_dtype, self.dtype_bytes)
+        copies = max(1, tp_size // self.kv_heads)
+        return Geometry(
+            self.ssm * ssm_bytes + self.conv * self.dtype_bytes, self.kv * kv_bytes * copies
+        )
+
+
+def _preset(ssm: int, conv: int, kv: int, kv_heads: int, billions: float) -> Model:
+    """The weights are the parameters that the model's name gives, at two bytes each."""
+    return Model(ssm, conv, kv, kv_heads, weight_bytes=round(billions * 2e9))
+
+
 PRESETS = {
-    "qwen3-next-80b": Geometry(77_266_944, 24_576),
-    "qwen3.5-0.8b": Geometry(19_537_920, 12_288),
-    "qwen3.5-27b": Geometry(153_944_064, 65_536),
-    "qwen3.5-35b-a3b": Geometry(64_389_120, 20_480),
-    "qwen3.5-397b-a17b": Geometry(192_061_440, 30_720),
-    "kimi-linear": Geometry(43_417_600, 8_064),
-    "nemotron-3-nano": Geometry(49_082_368, 6_144),
+    "qwen3-next-80b": _preset(18_874_368, 884_736, 12_288, 2, 80),
+    "qwen3.5-0.8b": _preset(4_718_592, 331_776, 6_144, 2, 0.8),
+    "qwen3.5-27b": _preset(37_748_736, 1_474_560, 32_768, 4, 27),
+    "qwen3.5-35b-a3b": _preset(15_728_640, 737_280, 10_240, 2, 35),
+    "qwen3.5-397b-a17b": _preset(47_185_920, 1_658_880, 15_360, 2, 397),
+    "kimi-linear": _preset(10_485_760, 737_280, 4_032, 1, 48),
+    "nemotron-3-nano": _preset(12_058_624, 423_936, 3_072, 2, 30),
 }
 
 
 def load_geometry(model: str) -> Geometry:
+    """On one GPU, at the model's own dtypes."""
+    return load_model(model).geometry()
+
+
+def load_model(model: str) -> Model:
     """`model` is a preset, a Hugging Face config.json, or its folder."""
     if model.lower() in PRESETS:
         return PRESETS[model.lower()]
-    path = Path(model).expanduser()
-    if path.is_dir():
-        path /= "config.json"
-    if not path.is_file():
-        raise ReplayError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)}).")
-    if path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise ReplayError(f"{path} is over {_MAX_CONFIG_BYTES >> 20} MiB, so not a config.json.")
     try:
-        config = json.loads(path.read_bytes())
+        path = Path(model).expanduser()
+        if path.is_dir():
+            path /= "config.json"
+        is_file = path.is_file()
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ReplayError(f"--model {model!r} cannot be resolved: {cause}") from error
+    if not is_file:
+        raise ReplayError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)}).")
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {_MAX_CONFIG_BYTES >> 20} MiB, so not a config.json")
+        data = path.read_bytes()
+        if data.startswith(LFS_POINTER):
+            raise ValueError(LFS_ADVICE)
+        config = json.loads(data)
         if not isinstance(config, dict):
             raise ValueError("it is not a JSON object")
-        return _from_config(config | (config.get("text_config") or {}))
+        weights = sum(file.stat().st_size for file in path.parent.glob("*.safetensors"))
+        # Without their data, the weights' files are pointers of some 130 bytes each.
+        found = weights if weights > _LEAST_WEIGHT_BYTES else None
+        return _from_config(config | (config.get("text_config") or {}), found)
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise ReplayError(f"{path}: {error}") from error
 
@@ -77,7 +132,7 @@ def _attention_width(config: dict[str, Any]) -> int:
     return 2 * width // _size(config, "num_attention_heads")
 
 
-def _from_config(config: dict[str, Any]) -> Geometry:
+def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
     if "linear_num_value_heads" in config:
         layers = _size(config, "num_hidden_layers")
         if not isinstance(config.get("layer_types") or [], list):
@@ -106,6 +161,12 @@ def _from_config(config: dict[str, Any]) -> Geometry:
         linear = full = 0
     if linear < 1 or full < 1:
         raise ValueError("this is not a hybrid model with both linear and full attention layers")
-    half = _dtype_bytes(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
-    ssm_bytes = ssm * _dtype_bytes(config.get("mamba_ssm_dtype") or "float32")
-    return Geometry(linear * (ssm_bytes + conv * half), full * _attention_width(config) * half)
+    return Model(
+        linear * ssm,
+        linear * conv,
+        full * _attention_width(config),
+        1 if config.get("kv_lora_rank") else _size(config, "num_key_value_heads"),
+        _dtype_bytes(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
+        _dtype_bytes(config.get("mamba_ssm_dtype") or "float32"),
+        weight_bytes,
+    )

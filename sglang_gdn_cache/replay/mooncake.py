@@ -12,21 +12,24 @@ from sglang_gdn_cache.replay.blocks import BlockRequest, prefix_ids
 from sglang_gdn_cache.replay.trace import MAX_REQUEST_TOKENS, MAX_REQUESTS
 
 MAX_LINE = 16 << 20
+TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
-def read(stream: io.BufferedReader, block_size: int) -> list[BlockRequest]:
+def read(stream: io.BufferedReader, block_size: int, per_second: int = 1000) -> list[BlockRequest]:
     text = io.TextIOWrapper(stream, _encoding(stream.peek(4)), errors="replace")
     records: list[BlockRequest] = []
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
         try:
+            if not records:
+                _check_opening(line.lstrip("\ufeff \t"))
             if len(line) > MAX_LINE:
                 raise ValueError(f"it is over the limit of {MAX_LINE >> 20} MiB")
             if len(records) == MAX_REQUESTS or number > 2 * MAX_REQUESTS:
                 raise ValueError(f"a trace is limited to {MAX_REQUESTS:,} requests")
             # Files that were joined keep a byte-order mark each.
             if line := line.strip().strip("\ufeff\x1a").strip():
-                records.append(_parse(line, block_size))
+                records.append(_parse(line, block_size, per_second))
         except json.JSONDecodeError as error:
             raise ReplayError(
                 f"line {number}: not valid JSON ({error.msg}, column {error.colno}). "
@@ -35,6 +38,14 @@ def read(stream: io.BufferedReader, block_size: int) -> list[BlockRequest]:
         except (ValueError, RecursionError) as error:
             raise ReplayError(f"line {number}: {error}") from error
     return records
+
+
+def _check_opening(line: str) -> None:
+    if line.startswith("["):
+        raise ValueError(
+            "this is a JSON array, but a trace has one request a line. "
+            "Convert it with `jq -c '.[]'`."
+        )
 
 
 def _encoding(head: bytes) -> str:
@@ -47,13 +58,13 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
-def _parse(line: str, block_size: int) -> BlockRequest:
+def _parse(line: str, block_size: int, per_second: int) -> BlockRequest:
     record = json.loads(line)
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object. Each line must hold one request")
     if missing := [name for name in _FIELDS if record.get(name) is None]:
         raise ValueError(f"it has no {', '.join(missing)}")
-    seconds = float(_number("timestamp", record["timestamp"])) / 1000
+    seconds = float(_number("timestamp", record["timestamp"])) / per_second
     prompt_len = _integer("input_length", record["input_length"])
     output_len = _integer("output_length", record["output_length"])
     if prompt_len < 1:

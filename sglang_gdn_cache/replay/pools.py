@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.environ import envs
+from sglang.srt.mem_cache.allocation import alloc_token_slots
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.decl import MHAGeometry, StateGeometry, kv_layer_decls
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
@@ -28,6 +29,13 @@ class Pools:
     max_running: int
     max_request_tokens: int
 
+    def grow(self, cache: Any, start: int, count: int) -> torch.Tensor:
+        """KV for `count` more tokens of a sequence that has `start`."""
+        page = cache.page_size
+        need = (start + count - 1) // page * page - (start - 1) // page * page
+        tokens = alloc_token_slots(cache, need) if need else None
+        return torch.ones(count, dtype=torch.int64) if tokens is None or page > 1 else tokens
+
 
 def build_pools(
     geometry: Geometry, memory: int, rows: int, longest: int, arena: bool = False
@@ -44,7 +52,7 @@ def build_pools(
         skip_decode_lock=envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get(),
     )
     build = _arena if arena and get_memory().enable_unified_memory else _counted
-    return build(geometry, memory, rows, longest + 8, strategy)
+    return build(geometry, memory, rows, longest + 8 + get_schedule().page_size, strategy)
 
 
 def _too_small(geometry: Geometry) -> ReplayError:
@@ -80,7 +88,7 @@ def empty_kv_pool(requests: Any, page: int) -> Any:
 
 
 def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any) -> Pools:
-    per_request = strategy.slots_per_request()
+    per_request, page = strategy.slots_per_request(), get_schedule().page_size
     # One state's worth of either pool is padding.
     if shared := get_memory().enable_unified_memory:
         memory -= geometry.state_bytes
@@ -90,7 +98,7 @@ def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: A
         ratio = get_schedule().mamba_full_memory_ratio
         slots = int(memory * ratio / (1 + ratio)) // geometry.state_bytes - 1
         tokens = (memory - (slots + 1) * geometry.state_bytes) // geometry.token_bytes
-    if slots < per_request or tokens < 4:
+    if slots < per_request or tokens < 4 * page:
         raise _too_small(geometry)
     rows = min(rows, slots if shared else slots // per_request)
     requests = HybridReqToTokenPool(
@@ -106,14 +114,14 @@ def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: A
         enable_mamba_extra_buffer_lazy=strategy.lazy,
         enable_overlap_schedule=strategy.overlap,
     )
-    kv = empty_kv_pool(requests, page=1)
+    kv = empty_kv_pool(requests, page)
     if shared:
         allocator: CountedTokens = SharedBudget(geometry, memory, slots, kv, requests)
     else:
-        allocator = CountedTokens(tokens, kv)
+        allocator = CountedTokens(tokens, kv, page)
     requests.state.bind_routes(kv.layer_router)
     allocator.state = requests.state
-    return Pools(requests, allocator, rows, tokens - 2)
+    return Pools(requests, allocator, rows, tokens - 2 * page)
 
 
 def _arena(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any) -> Pools:

@@ -1,16 +1,19 @@
 """What a replay is given, and what it finds."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from sglang_gdn_cache.core.reasons import Reason
 from sglang_gdn_cache.replay.contestants import Contestant
+from sglang_gdn_cache.replay.costs import Costs
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.timing import Timing
-from sglang_gdn_cache.replay.trace import Trace
 
 CEILING = "ceiling"
 # A checkpoint falls on a grid, short of a prompt's end.
@@ -18,60 +21,159 @@ _ROUNDING_TOKENS = 128
 
 
 @dataclass(frozen=True)
+class Agents:
+    """A closed loop, and the window in which it is measured."""
+
+    count: int
+    max_pause: float = math.inf
+    seconds: float = 1800.0
+
+    @property
+    def warm_up_seconds(self) -> float:
+        return self.seconds / 3
+
+
+@dataclass(frozen=True)
 class Setup:
     geometry: Geometry
     timing: Timing = field(default_factory=Timing)
     chunk_tokens: int = 8192
+    page_size: int = 1
+    host_memory: int = 0
+    agents: Agents | None = None
+    """None for open loop."""
+    costs: Costs = field(default_factory=Costs)
+
+
+@dataclass(slots=True)
+class Sent:
+    """One request's passage through a server."""
+
+    number: int
+    index: int
+    """Its place in the trace."""
+    prompt_len: int
+    reusable: int
+    arrived: float
+    admitted: float | None = None
+    first_token: float | None = None
+    cached: int | None = None
+    """None for a request that the memory cannot hold."""
+    reason: str | None = None
+    """Our cache's own account."""
+    refused: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
-    cached: list[int | None]
-    """Each request's cached tokens; None for one that the memory cannot hold."""
-    reasons: dict[int, str] = field(default_factory=dict)
-    """Our cache's own account of each request."""
+    """What happened within the measured window."""
+
+    served: Sequence[Sent]
+    """The requests that got their first token, or were refused."""
+    still_waiting: Sequence[float]
+    """How long each of the others had waited at the end."""
+    seconds: float
+    mean_queue: float
+    longest_queue: int
+    moved_bytes: int
+
+    @classmethod
+    def of(cls, sent: Sequence[Sent], start: float, end: float, moved_bytes: int) -> "Outcome":
+        served, waits, changes = [], [], []
+        for each in sent:
+            done = each.arrived if each.refused else each.first_token
+            if done is not None and start <= done <= end:
+                served.append(each)
+            elif (done is None or done > end) and each.arrived <= end:
+                waits.append(end - each.arrived)
+            left = end if each.admitted is None else min(each.admitted, end)
+            if not each.refused and left > (entered := max(each.arrived, start)):
+                changes += [(entered, 1), (left, -1)]
+        queued = sum(-seconds * change for seconds, change in changes)
+        longest = max(accumulate(change for _, change in sorted(changes)), default=0)
+        seconds = end - start
+        return cls(served, waits, seconds, queued / seconds if seconds else 0, longest, moved_bytes)
+
+    @property
+    def cached(self) -> list[int | None]:
+        return [sent.cached for sent in self.served]
 
     @property
     def total(self) -> int:
         return sum(filter(None, self.cached))
 
+    @property
+    def throughput(self) -> float:
+        tokens = sum(sent.prompt_len for sent in self.served if not sent.refused)
+        return tokens / self.seconds if self.seconds else 0.0
 
-def summarize(
-    trace: Trace, memory: int, runs: dict[str, tuple[Contestant, Outcome]]
-) -> dict[str, Any]:
+    def meets(self, ttft_ms: float) -> bool:
+        return self.throughput > 0 and self.ttft_ms()["p90"] <= ttft_ms
+
+    def ttft_ms(self) -> dict[str, int]:
+        """A request that still waits counts with its wait so far."""
+        waits = [s.first_token - s.arrived for s in self.served if s.first_token is not None]
+        found = np.percentile([*waits, *self.still_waiting] or [0], [50, 90, 99, 100])
+        return {
+            name: round(seconds * 1000)
+            for name, seconds in zip(("median", "p90", "p99", "max"), found, strict=True)
+        }
+
+
+def summarize(memory: int, runs: dict[str, tuple[Contestant, Outcome]]) -> dict[str, Any]:
     """The findings at one memory size, as `--json` prints them."""
     outcomes = {name: outcome for name, (_, outcome) in runs.items()}
-    outcomes[CEILING] = Outcome([request.reusable for request in trace])
-    prompts = np.array([request.prompt_len for request in trace])
-    uncached = {
-        name: prompts - [cached or 0 for cached in outcome.cached]
+    hits = {
+        name: [(sent.prompt_len, sent.cached or 0) for sent in outcome.served]
         for name, outcome in outcomes.items()
     }
+    # In closed loop, faster contestants get further.
+    furthest = max((outcome.served for outcome in outcomes.values()), key=len)
+    hits[CEILING] = [(sent.prompt_len, sent.reusable) for sent in furthest]
+    uncached = {name: [size - hit for size, hit in rows] or [0] for name, rows in hits.items()}
     return {
         "memory_bytes": memory,
-        "hit_rate": {name: o.total / int(prompts.sum()) for name, o in outcomes.items()},
-        "prefilled_tokens": {name: int(tokens.sum()) for name, tokens in uncached.items()},
+        "hit_rate": {
+            name: sum(hit for _, hit in rows) / max(1, sum(size for size, _ in rows))
+            for name, rows in hits.items()
+        },
+        "prefilled_tokens": {name: sum(tokens) for name, tokens in uncached.items()},
         "uncached_per_request": {
             name: {"median": int(np.median(tokens)), "p90": int(np.percentile(tokens, 90))}
             for name, tokens in uncached.items()
         },
-        "refused_requests": {name: o.cached.count(None) for name, o in outcomes.items()},
-        "lost_tokens": {name: _losses(trace, o) for name, o in outcomes.items() if o.reasons},
+        "refused_requests": {n: o.cached.count(None) for n, o in outcomes.items()} | {CEILING: 0},
+        "lost_tokens": {
+            name: _losses(o) for name, o in outcomes.items() if any(s.reason for s in o.served)
+        },
+        "prompt_tokens_per_second": {name: o.throughput for name, o in outcomes.items()},
+        "ttft_ms": {name: o.ttft_ms() for name, o in outcomes.items()},
+        "queue": {
+            name: {"mean": o.mean_queue, "max": o.longest_queue, "at_end": len(o.still_waiting)}
+            for name, o in outcomes.items()
+        },
+        "measured_requests": {name: len(o.served) for name, o in outcomes.items()},
+        "measured_seconds": {name: o.seconds for name, o in outcomes.items()},
+        "moved_bytes_per_request": {
+            name: o.moved_bytes // max(1, len(o.served)) for name, o in outcomes.items()
+        },
         "flags": {name: str(contestant) for name, (contestant, _) in runs.items()},
     }
 
 
-def _losses(trace: Trace, outcome: Outcome) -> dict[str, int]:
+def _losses(outcome: Outcome) -> dict[str, int]:
     """Every prefilled token, under one reason."""
     lost: Counter[str] = Counter()
-    for index, (request, cached) in enumerate(zip(trace, outcome.cached, strict=True)):
-        lost["first_seen"] += request.prompt_len - request.reusable
-        missed = request.reusable - (cached or 0)
-        if cached is None:
+    for sent in outcome.served:
+        # A request that was passed in the queue may hit what a later one computed.
+        reusable = max(sent.reusable, sent.cached or 0)
+        lost["first_seen"] += sent.prompt_len - reusable
+        missed = reusable - (sent.cached or 0)
+        if sent.cached is None:
             reason = "too_long"
-        elif cached and missed < _ROUNDING_TOKENS:
+        elif sent.cached and missed < _ROUNDING_TOKENS:
             reason = "rounding"
-        elif (reason := outcome.reasons[index]) in (Reason.HIT, Reason.NEW_PROMPT):
+        elif (reason := str(sent.reason)) in (Reason.HIT, Reason.NEW_PROMPT):
             reason = "kv_absent"
         lost[reason] += missed
     return {reason: tokens for reason, tokens in lost.most_common() if tokens}

@@ -4,10 +4,8 @@ Admission, chunking, allocation, checkpoint placement and eviction are SGLang's 
 where our hooks apply). Only the clock and the order of steps are the replay's.
 """
 
-import heapq
 from array import array
 from collections import deque
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -15,70 +13,92 @@ from typing import Any
 import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.schedule_policies.planner import SchedulePlanner
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
     SchedulerBatchResultProcessor,
 )
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
-from sglang.srt.mem_cache.allocation import alloc_token_slots
 from sglang.srt.mem_cache.capacity import check_decode_capacity, shares_memory
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from sglang_gdn_cache.replay.loads import ClosedLoop, Load
 from sglang_gdn_cache.replay.pools import Pools
-from sglang_gdn_cache.replay.results import Outcome
-from sglang_gdn_cache.replay.timing import Timing
-from sglang_gdn_cache.replay.trace import Trace, prompt_tokens
+from sglang_gdn_cache.replay.results import Sent
 
 _MODEL = SimpleNamespace(
     hf_text_config=None, is_encoder_decoder=False, vocab_size=1 << 31, token_id_vocab_size=1 << 31
 )
+_FRONT = 4
+_FULL_RANKING_PASSES = 32
 _RESULT = SimpleNamespace(num_correct_drafts_per_req_cpu=None)
+
+
+class _Planner(SchedulePlanner):
+    """Ranking matches every waiting prompt. Far back in the queue, a match seldom changes."""
+
+    _passes = 0
+
+    def _compute_prefix_matches(self, waiting: list[Any], leader_key: Any = None) -> Any:
+        self._passes += 1
+        if self._passes % _FULL_RANKING_PASSES:
+            waiting = [r for at, r in enumerate(waiting) if at < _FRONT or r.last_node is None]
+        return super()._compute_prefix_matches(waiting, leader_key)
 
 
 class StockServer:
     _adder_class = PrefillAdder
 
-    def __init__(self, trace: Trace, pools: Pools, cache: Any, timing: Timing) -> None:
-        self._trace, self._pools, self._cache, self._timing = trace, pools, cache, timing
-        self._waiting: deque[int | Any] = deque()
+    def __init__(self, load: Load, pools: Pools, cache: Any) -> None:
+        self._load, self._pools, self._cache = load, pools, cache
+        self._waiting: deque[Sent | Any] = deque()
         self._running: dict[int, Any] = {}
-        self._stops: list[tuple[float, int]] = []
         self._chunked: Any = None
         self._full = False
         """Nothing more can be admitted until a request leaves."""
-        self._now = 0.0
-        self._interval = mamba_track_grid(1)
-        self._outcome = Outcome([None] * len(trace))
+        self._page: int = cache.page_size
+        self._interval = mamba_track_grid(self._page)
+        # It needs every waiting request's tokens, and an open loop's queue has no bound.
+        self._planner = isinstance(load, ClosedLoop) and _Planner(
+            get_schedule().schedule_policy, cache, cache.cache_controller is not None, False, False
+        )
         fields = dict.fromkeys(SchedulerBatchResultProcessor.__dataclass_fields__)
         fields |= {"tree_cache": cache, "request_retirer": self}
         self._results = SchedulerBatchResultProcessor(**fields)
 
-    def run(self, progress: Callable[[], object]) -> Outcome:
-        """`progress` is called once for each request."""
-        self._progress = progress
-        for index, request in enumerate(self._trace):
-            if request.seconds > self._now:
-                self._admit()
-                self._decode_until(request.seconds)
-                self._now = request.seconds
-            if request.prompt_len + request.output_len <= self._pools.max_request_tokens:
-                self._waiting.append(index)
-            else:
-                progress()
-        self._admit()
-        self._decode_until(float("inf"))
-        return self._outcome
+    def submit(self, sent: Sent) -> None:
+        output_len = self._load.trace[sent.index].output_len
+        if sent.prompt_len + output_len > self._pools.max_request_tokens:
+            self._refused(sent)
+        else:
+            self._waiting.append(self._request(sent) if self._planner else sent)
+
+    def may_admit(self) -> bool:
+        return bool(self._waiting) and not self._full
+
+    def decoding(self) -> tuple[int, int]:
+        """The running requests, and the tokens that they attend to."""
+        return len(self._running), sum(r.kv.kv_committed_len for r in self._running.values())
 
     def release(self, req: Any, *, checkpoint: bool) -> None:
         release_kv_cache(req, self._cache, checkpoint=checkpoint)
         self._running.pop(int(req.rid), None)
         self._full = False
+        if req.finished():
+            self._load.answered(self._sent(req))
+
+    def _sent(self, req: Any) -> Sent:
+        return self._load.sent[int(req.rid)]
 
     def _admitted(self, req: Any) -> None:
-        self._outcome.cached[int(req.rid)] = req.prefix_len
-        self._progress()
+        sent = self._sent(req)
+        sent.cached, sent.admitted = req.prefix_len, self._load.now
+
+    def _refused(self, sent: Sent) -> None:
+        sent.cached, sent.refused = None, True
+        self._load.answered(sent)
 
     def _launch(self, batch: Any) -> None:
         """The forward of `batch` would start here."""
@@ -102,20 +122,26 @@ class StockServer:
             chunked_req=chunked,
         )
 
+    def _request(self, sent: Sent) -> Any:
+        params = SamplingParams(max_new_tokens=max(1, self._load.trace[sent.index].output_len))
+        params.normalize(None)
+        req = Req(str(sent.number), "", self._load.prompt(sent), params)
+        req.time_stats.wait_queue_entry_time = sent.arrived
+        return req
+
     def _head(self) -> Any:
         """The first waiting request. Its tokens are made only now, to keep a long queue small."""
-        if isinstance(index := self._waiting[0], int):
-            params = SamplingParams(max_new_tokens=max(1, self._trace[index].output_len))
-            params.normalize(None)
-            self._waiting[0] = Req(str(index), "", prompt_tokens(self._trace, index), params)
+        if isinstance(self._waiting[0], Sent):
+            self._waiting[0] = self._request(self._waiting[0])
         return self._waiting[0]
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
         """Prefill all that fits. As in SGLang, a batch is built before the last one's result."""
         last = None
-        while last or self._chunked or (self._waiting and not self._full):
+        while (last or self._chunked or self.may_admit()) and not self._load.over():
             if self._chunked and self._chunked.extend_end > self._chunked.prefix_len:
                 checkpoint_kv_cache(self._chunked, self._cache)
+            self._poll_transfers()
             overlaps = get_schedule().launches_before_result
             batch = self._next_prefill() if overlaps or not last else None
             if last:
@@ -127,6 +153,10 @@ class StockServer:
                 self._refuse()
             last = batch
 
+    def _poll_transfers(self) -> None:
+        if self._cache.cache_controller is not None:
+            self._cache.check_hicache_events()
+
     def _refuse(self) -> None:
         """Drop the request that does not fit although nothing else runs."""
         req, self._chunked = self._chunked, None
@@ -134,7 +164,7 @@ class StockServer:
             self.release(req, checkpoint=False)
         else:
             req = self._waiting.popleft()
-        self._outcome.cached[int(req.rid)] = None
+        self._refused(self._sent(req))
         self._full = False
 
     def _chunk_tokens(self) -> int:
@@ -148,17 +178,21 @@ class StockServer:
         return int(max(1, (end - req.prefix_len - 1) // size) * size)
 
     def _next_prefill(self) -> Any:
-        if not self._chunked and (self._full or not self._waiting):
+        self._full = self._full or len(self._running) >= self._pools.max_running
+        if not self._chunked and not self.may_admit():
             return None
+        if self._planner and not self._full:
+            self._waiting = deque(self._planner.calc_priority(self._waiting))
         schedule, allocator = get_schedule(), self._pools.allocator
         adder = self._adder_class(
-            1,
+            self._page,
             self._cache,
             allocator,
             ScheduleBatch(reqs=list(self._running.values())),
             1.0,
             schedule.max_prefill_tokens,
             self._chunk_tokens(),
+            waiting_queue_len=len(self._waiting),
         )
         if self._chunked:
             self._chunked.init_next_round_input()
@@ -175,6 +209,8 @@ class StockServer:
             verdict = adder.add_one_req(req, self._chunked is not None, None)
             if len(adder.can_run_list) > admitted:
                 self._waiting.popleft()
+                if self._planner:
+                    self._planner.retire_waiting_members([req])
                 if not req.retracted_stain:
                     self._admitted(req)
             else:
@@ -191,48 +227,50 @@ class StockServer:
             return None
         self._chunked = self._chunked or adder.new_chunked_req
         batch = self._batch(adder.can_run_list, self._chunked)
+        if self._cache.cache_controller is not None:
+            self._cache.ready_to_load_host_cache()
         batch.prepare_for_extend()
         self._launch(batch)
         self._running |= {int(r.rid): r for r in batch.reqs if r is not self._chunked}
         return batch
 
     def _finish_prefill(self, batch: Any) -> None:
+        rows = list(zip(batch.prefix_lens, batch.extend_lens, strict=True))
+        steps = -(-max(batch.extend_lens) // get_schedule().chunked_prefill_size)
+        seconds = self._load.prefilled(rows, steps)
         for req in batch.reqs:
             if req is batch.chunked_req:
                 continue
+            if not req.output_ids:
+                self._sent(req).first_token = seconds
             self._emit(req, 1)
             if req.finished():
                 self.release(req, checkpoint=True)
             else:
                 checkpoint_kv_cache(req, self._cache)
-                self._plan_stop(req, self._now + self._timing.prefill_seconds)
+                self._load.plan_stop(int(req.rid), self._steps_to_stop(req), first=True)
 
     def _emit(self, req: Any, count: int) -> None:
-        req.output_ids += array("q", [int(req.rid)]) * count
+        req.output_ids += array("q", [self._load.reply_token(self._sent(req))]) * count
         req.update_finish_state()
 
     def _steps_to_stop(self, req: Any) -> int:
         """Between two stops, decoding only takes KV."""
+        depth = req.kv.kv_committed_len
         left = req.sampling_params.max_new_tokens - len(req.output_ids)
-        return min(left, self._interval - req.kv.kv_committed_len % self._interval)
+        to_last_page = left - (depth + left) % self._page
+        steps = min(left, self._interval - depth % self._interval)
+        return int(min(steps, to_last_page) if to_last_page > 0 else steps)
 
-    def _plan_stop(self, req: Any, start: float) -> None:
-        seconds = start + self._steps_to_stop(req) * self._timing.token_seconds
-        heapq.heappush(self._stops, (seconds, int(req.rid)))
-
-    def _decode_until(self, seconds: float) -> None:
-        while self._stops and self._stops[0][0] <= seconds:
-            self._now, index = heapq.heappop(self._stops)
-            self._decode(self._running[index])
-            if not self._full:
-                self._admit()
-
-    def _decode(self, req: Any) -> None:
+    def decode(self, number: int) -> None:
+        """Take a running request to its next stop."""
+        self._poll_transfers()
+        req = self._running[number]
         steps = self._steps_to_stop(req)
         if not check_decode_capacity(
             self._cache,
             self._pools.allocator,
-            num_tokens=steps,
+            num_tokens=steps + self._page - 1,
             requests=[req],
             spec_algorithm=SpeculativeAlgorithm.NONE,
         ):
@@ -242,7 +280,7 @@ class StockServer:
             return
         row, start = req.kv.req_pool_idx, req.kv.kv_committed_len
         if skipped := steps - 1:
-            tokens = alloc_token_slots(self._cache, skipped)
+            tokens = self._pools.grow(self._cache, start, skipped)
             self._pools.requests.write((row, slice(start, start + skipped)), tokens)
             req.kv.allocate_decode(skipped)
             req.decode_batch_idx += skipped
@@ -260,4 +298,4 @@ class StockServer:
                 req, batch, _RESULT, 0, None, output_emitted=True
             )
         if not req.finished():
-            self._plan_stop(req, self._now)
+            self._load.plan_stop(number, self._steps_to_stop(req), first=False)

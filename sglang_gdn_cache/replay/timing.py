@@ -1,8 +1,9 @@
-"""How long a request holds its slots and KV."""
+"""How long a request takes when a miss costs no time: in open loop, and when it was recorded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from sglang_gdn_cache.replay.trace import Trace
+from sglang_gdn_cache.replay.trace import Request, Trace
 
 
 @dataclass(frozen=True)
@@ -12,12 +13,18 @@ class Timing:
     prefill_seconds: float = 0.2
     token_seconds: float = 0.015
 
+    def held(self, output_len: int) -> float:
+        return self.prefill_seconds + output_len * self.token_seconds
+
     def peak_requests(self, trace: Trace) -> int:
         """The most requests that would run at once if none had to wait."""
+        return self.peak(trace, lambda request: 1)
+
+    def peak(self, trace: Trace, weight: Callable[[Request], int]) -> int:
         changes = []
         for request in trace:
-            held = self.prefill_seconds + request.output_len * self.token_seconds
-            changes += [(request.seconds, -1), (request.seconds + held, 1)]
+            end, size = request.seconds + self.held(request.output_len), weight(request)
+            changes += [(request.seconds, -size), (end, size)]
         running = peak = 0
         for _, change in sorted(changes):
             running -= change

@@ -45,7 +45,11 @@ def prompt_runs(trace: Trace, index: int) -> list[tuple[int, int]]:
 
 def prompt_tokens(trace: Trace, index: int) -> array:
     """A token's id is the number of the request that had it first."""
+    return tokens_of(prompt_runs(trace, index))
+
+
+def tokens_of(runs: Sequence[tuple[int, int]]) -> array:
     tokens = array("q")
-    for owner, count in prompt_runs(trace, index):
-        tokens += array("q", [owner]) * count
+    for token, count in runs:
+        tokens += array("q", [token]) * count
     return tokens

@@ -110,11 +110,13 @@ def test_a_checkpoint_that_may_not_leave_is_offered_again_later(name):
     assert victim(policy) == 1
 
 
-def hits_with_one_off_prompts(name, seed=0):
+def hits_with_one_off_prompts(name, seed=0, flush_every=None):
     """Short prompts come back 60 requests later, and the long ones between them never do."""
     policy, rng = POLICIES[name](STATE_TOKENS), random.Random(seed)
     due, hits, evicted = {}, 0, []
     for tick in range(1, 3000):
+        if flush_every and not tick % flush_every:
+            policy.clear()
         if (key := due.pop(tick, None)) is not None:
             hits += key in policy.checkpoints
             policy.admit(visit(key, 2100), hit=key)
@@ -137,6 +139,10 @@ def test_the_learned_policy_finds_reuse_that_it_had_always_evicted_too_early():
     assert hits_with_one_off_prompts("lru")[0] == 0
     assert hits_with_one_off_prompts("greedy-dual")[0] < 50
     assert hits_with_one_off_prompts("learned")[0] > 500
+
+
+def test_what_was_learned_survives_flushes():
+    assert hits_with_one_off_prompts("learned", flush_every=150)[0] > 300
 
 
 def test_two_ranks_evict_in_the_same_order():
@@ -173,3 +179,24 @@ def test_the_log_keeps_namespaces_apart():
     other.namespace = 1
     log.admit(other)
     assert other.resumed == 0
+
+
+def test_a_checkpoint_that_a_later_turn_supersedes_leaves_first_with_nothing_learned():
+    policy = POLICIES["learned"](STATE_TOKENS)
+    first, second = visit(1, 310), visit(1, 510)
+    policy.add(1, first, 256, Place.PROMPT, None)
+    policy.add(2, first, 310, Place.REPLY, 1)
+    policy.admit(second, hit=2)
+    policy.add(3, second, 510, Place.REPLY, 2)
+    for _ in range(2):
+        policy.remove(victim(policy))
+    assert list(policy.checkpoints) == [3]
+
+
+@every_policy
+def test_clearing_leaves_no_checkpoint_to_evict(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 500)
+    policy.clear()
+    policy.admit(visit(1, 600), hit=0)
+    assert (victim(policy), policy.maybe_below(visit(1, 300), 256, None)) == (None, [])

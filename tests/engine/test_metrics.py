@@ -67,6 +67,7 @@ def test_every_count_in_the_stats_has_a_metric(samples):
         f"{PREFIX}slots",
         f"{PREFIX}bytes",
     }
+    expected ^= {f"{PREFIX}held_back_now_total", f"{PREFIX}held_back"}
     assert {sample.name for sample in samples} == expected
 
 

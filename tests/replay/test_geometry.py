@@ -3,7 +3,8 @@ import json
 import pytest
 
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.geometry import PRESETS, load_geometry
+from sglang_gdn_cache.replay.geometry import PRESETS, Geometry, load_geometry, load_model
+from sglang_gdn_cache.replay.gpus import memory_of
 
 QWEN = {
     "num_hidden_layers": 48,
@@ -50,8 +51,8 @@ NEMOTRON = {
 )
 def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
-    assert load_geometry(str(tmp_path)) == PRESETS[preset]
-    assert load_geometry(str(tmp_path / "config.json")) == PRESETS[preset]
+    assert load_model(str(tmp_path)) == PRESETS[preset]
+    assert load_model(str(tmp_path / "config.json")) == PRESETS[preset]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,7 @@ def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path
         (json.dumps(QWEN | {"linear_key_head_dim": -1}), "linear_key_head_dim must be a positive"),
         (json.dumps(QWEN | {"layer_types": 7}), "layer_types"),
         ("{", "line 1"),
+        ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(text, cause, tmp_path):
@@ -72,3 +74,33 @@ def test_a_bad_config_is_refused_with_its_cause(text, cause, tmp_path):
 def test_an_unknown_model_lists_the_presets():
     with pytest.raises(ReplayError, match="qwen3-next-80b"):
         load_geometry("llama")
+
+
+@pytest.mark.parametrize("model", ["~no-such-user/model", "x" * 5000])
+def test_a_path_that_cannot_be_resolved_is_named(model):
+    with pytest.raises(ReplayError, match="cannot be resolved"):
+        load_geometry(model)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "state", "token"),
+    [
+        ("qwen3-next-80b", {"tp_size": 2}, 77_266_944, 24_576),
+        ("qwen3-next-80b", {"tp_size": 4}, 77_266_944, 49_152),
+        ("qwen3-next-80b", {"kv_dtype": "fp8_e4m3", "ssm_dtype": "bfloat16"}, 39_518_208, 12_288),
+        ("qwen3.5-0.8b", {}, 19_537_920, 12_288),
+        ("qwen3.5-27b", {"tp_size": 4}, 153_944_064, 65_536),
+        ("qwen3.5-397b-a17b", {"tp_size": 8}, 192_061_440, 4 * 30_720),
+        ("kimi-linear", {"tp_size": 2}, 43_417_600, 2 * 8_064),
+    ],
+)
+def test_sizes_follow_the_parallelism_and_dtypes(preset, options, state, token):
+    assert PRESETS[preset].geometry(**options) == Geometry(state, token)
+
+
+def test_gpus_leave_what_the_weights_do_not_take():
+    weights = PRESETS["qwen3-next-80b"].weight_bytes
+    assert memory_of("NVIDIA H100 80GB HBM3", 4, weights) == 112e9
+    assert memory_of("A100-SXM4-40GB", 8, weights) == 112e9
+    with pytest.raises(ReplayError, match="Raise --gpus"):
+        memory_of("h100", 2, weights)

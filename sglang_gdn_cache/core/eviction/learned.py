@@ -30,6 +30,10 @@ class Learned(Policy):
             self._rank(candidate.parent)
         return self._score(candidate, place is Place.REPLY)
 
+    def clear(self) -> None:
+        super().clear()
+        self._log.release_all()
+
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         return sum(map(self._log.rate, checkpoint.claims)) * self._density(checkpoint, is_leaf)
 

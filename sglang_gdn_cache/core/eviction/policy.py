@@ -26,6 +26,7 @@ class Checkpoint:
     claims: list[Claim] = field(default_factory=list)
     ticket: int = 0
     """Names the one heap entry that is current; 0 for none."""
+    owner: object = None
 
     @property
     def gain(self) -> int:
@@ -46,6 +47,8 @@ class Policy:
     def __init__(self, state_tokens: float) -> None:
         """`state_tokens` is the KV that costs as much as one state."""
         self.checkpoints: dict[int, Checkpoint] = {}
+        self.protects: Callable[[object], bool] = lambda owner: False
+        """Names the owners whose leaves go only when nothing else can."""
         self._state_tokens = state_tokens
         self._root = Checkpoint(-1, 0)
         self._tickets = itertools.count(1)
@@ -74,6 +77,7 @@ class Policy:
     ) -> None:
         """A new checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
+        checkpoint.owner = visit.owner
         above = self._above(checkpoint)
         for child in [above.children[child_key] for child_key in below]:
             self._move(child, checkpoint, None)
@@ -98,6 +102,12 @@ class Policy:
             checkpoint.weight, checkpoint.kept = weight, kept
             self._rank(checkpoint)
 
+    def clear(self) -> None:
+        """Every checkpoint is gone. What has been learned stays."""
+        for index in (self.checkpoints, self._root.children, self._by_opening):
+            index.clear()
+        self._leaves, self._inner = [], []
+
     def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
         """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
 
@@ -115,8 +125,14 @@ class Policy:
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
     ) -> tuple[float, Checkpoint] | None:
         """The lowest score among the checkpoints that may leave. Ties go to the oldest."""
-        heaps = [self._leaves] if leaves_only else [self._leaves, self._inner]
-        found = [entry for heap in heaps if (entry := _first(heap, may_leave))]
+
+        def is_spare(leaf: Checkpoint) -> bool:
+            return not self.protects(leaf.owner) and may_leave(leaf)
+
+        entries = _first(self._leaves, is_spare), not leaves_only and _first(self._inner, may_leave)
+        found = [entry for entry in entries if entry]
+        if not found and (protected := _first(self._leaves, may_leave)):
+            found = [protected]
         if not found:
             return None
         score, _, checkpoint = min(found)

@@ -7,7 +7,7 @@ ignoring a kind of checkpoint by evicting it early.
 from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement import Place
@@ -33,6 +33,10 @@ class Visit:
     resumed: int = 0
     """The depth at which it would restore if nothing were ever evicted."""
     tick: int = 0
+    endings: "list[Claim]" = field(default_factory=list)
+    """Its claims for the next turn, which needs only one of them."""
+    owner: object = None
+    """Passed on to its checkpoints, for `Policy.protects`."""
 
     def fingerprint(self, depth: int) -> int:
         """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
@@ -57,6 +61,8 @@ class Claim:
     """An index into AGES."""
     holder: int | None = None
     """The checkpoint at which this claim's next request would restore."""
+    endings: "list[Claim] | None" = None
+    """Those of the request that made it, until the next turn has come."""
 
 
 class ReuseLog:
@@ -85,7 +91,15 @@ class ReuseLog:
             visit.turn = claim.turn + 1
         claim.cohort.leave(claim.age, reused=True)
         claim.uses += 1
-        self._start(claim, self._survival.cohort(("used", _octave(claim.uses, 6), claim.place)))
+        if claim.uses == 1 and claim.place in _ENDS_A_TURN:
+            self._supersede(claim)
+        else:
+            self._start(claim, self._survival.cohort(("used", _octave(claim.uses, 6), claim.place)))
+
+    def release_all(self) -> None:
+        """No checkpoint is left to hold a claim."""
+        for claim in self._claims.values():
+            claim.holder = None
 
     def claim(self, visit: Visit, depth: int, place: Place) -> Claim:
         """The claim of this prefix. One that was never reused starts its wait again."""
@@ -100,6 +114,9 @@ class ReuseLog:
             self._cells.setdefault(cell, Counter())[depth] += 1
         else:
             claim.cohort.leave(claim.age, reused=False)
+        if place in _ENDS_A_TURN:
+            claim.endings = visit.endings
+            visit.endings.append(claim)
         self._start(claim, cohort)
         if len(self._claims) > MAX_CLAIMS:
             self.forget(next(iter(self._claims.values())))
@@ -116,8 +133,18 @@ class ReuseLog:
         if not depths:
             del self._cells[claim.cell]
         claim.cohort.leave(claim.age, reused=False)
-        claim.life, claim.age = 0, len(AGES) - 1
+        claim.life, claim.age, claim.endings = 0, len(AGES) - 1, None
         self._on_change(claim)
+
+    def _supersede(self, used: Claim) -> None:
+        """The conversation has moved on, and its new turn will leave deeper checkpoints."""
+        endings, used.endings = used.endings or [], None
+        self._start(used, self._survival.cohort(("superseded", used.place, True)))
+        for claim in endings:
+            if claim.endings is endings and not claim.uses:
+                claim.endings = None
+                claim.cohort.leave(claim.age, reused=False)
+                self._start(claim, self._survival.cohort(("superseded", claim.place, False)))
 
     def _deepest(self, visit: Visit) -> Claim | None:
         last = visit.prompt_len - 1

@@ -14,7 +14,12 @@ _TRUST_AGE = 32.0
 # Counts are scaled down to this many, so that old traffic fades.
 _MEMORY = 4096
 # The chance of reuse at each age before any is seen. Ages widen, so this alone ranks by recency.
-_PRIORS: dict[Hashable, float] = {Place.CHUNK: 0.01, Place.HINT: 0.25, "used": 0.1}
+_PRIORS: dict[Hashable, float] = {
+    Place.CHUNK: 0.01,
+    Place.HINT: 0.25,
+    "used": 0.1,
+    "superseded": 0.002,
+}
 
 
 class Cohort:

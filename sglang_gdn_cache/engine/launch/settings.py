@@ -59,6 +59,12 @@ class Settings:
         "Whether requests with different prompt_cache_key values have separate caches.",
         choices=("separate", "shared"),
     )
+    max_hold_seconds: int = _option(
+        300,
+        "How long after its arrival a request with no cached context may be held back, so that "
+        "it does not displace the contexts in use. 0 holds no one back.",
+        least=0,
+    )
 
     @classmethod
     def from_environment(cls) -> "Settings":

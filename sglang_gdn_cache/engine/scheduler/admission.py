@@ -1,10 +1,12 @@
 """SGLang's prefill adder, which asks the core who waits and where a prefill is cut."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import Req
 
@@ -17,6 +19,7 @@ else:
 class _Cache(Protocol):
     manager: Manager
     requests: Requests
+    overload: Overload
 
     def admit(self, req: Req, take_over: bool) -> None: ...
     def mamba_evictable_size(self) -> int: ...
@@ -28,10 +31,22 @@ class GdnPrefillAdder(PrefillAdder):
     """The candidate that is to run in the slot of the checkpoint that it hit."""
     _chunk_start = 0
 
+    @cached_property
+    def _looks_at_queue(self) -> bool:
+        return self.tree_cache.overload.begin_pass(self.waiting_queue_len)
+
+    def budget_state(self) -> object:
+        """SGLang asks before it matches each candidate."""
+        return super().budget_state() if self._looks_at_queue else AddReqResult.OTHER
+
     def add_one_req(
         self, req: Req, has_chunked_req: bool, truncation_align_size: int | None
     ) -> object:
         cache = self.tree_cache
+        if cache.overload.yields(req):
+            return AddReqResult.OTHER
+        if cache.overload.holds(req):
+            return AddReqResult.CONTINUE
         request, admission = cache.requests.of(req), cache.manager.admission
         start = req.prefix_len + req.host_hit_length
         if admission.waits(request, start):

@@ -28,6 +28,7 @@ from sglang_gdn_cache.engine.scheduler.device import StateDevice
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
 from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
+from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
 from sglang_gdn_cache.engine.scheduler.usage import Pools
@@ -54,7 +55,7 @@ class GdnRadixCache(EvictingCache):
             super().__init__(params)
         self.settings = settings = Settings.from_environment()
         self.metrics: Metrics | None = None
-        self._reported_changes = -1
+        self._reported_changes: object = None
         self.requests = Requests()
         self.slots = PoolAllocator(self, self.requests)
         self.states = StateDevice(
@@ -86,6 +87,9 @@ class GdnRadixCache(EvictingCache):
             settings.max_waits,
             max_speculative_num_draft_tokens() if speculates else 0,
         )
+        self.overload = Overload(
+            self, self.manager, self.requests, self.slots, settings.max_hold_seconds
+        )
         self._own_the_checkpoints()
 
     def reset(self) -> None:
@@ -94,7 +98,8 @@ class GdnRadixCache(EvictingCache):
             self.tree.clear()
             self.slots.indices.clear()
             self.manager.flush()
-            self._reported_changes = -1
+            self.overload.gate.flush()
+            self._reported_changes = None
             if self.metrics is not None:
                 # SGLang empties the pools only after this, and no step may follow for long.
                 self.metrics.update(self.manager.stats, self.pools.empty)
@@ -105,7 +110,7 @@ class GdnRadixCache(EvictingCache):
         return True
 
     def match_prefix(self, params: MatchParams) -> MatchResult:
-        result = super().match_prefix(params)
+        result = super().match_prefix(self.overload.to_match(params))
         if params.cow_mamba and params.req is not None:
             request = self.requests.of(params.req)
             request.kv_matched, request.match_limit = result.full_kv_hit_length, len(params.key)
@@ -129,6 +134,7 @@ class GdnRadixCache(EvictingCache):
         held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
         self.unlock(held)
         self.manager.admit(request, depth, hit, take_over)
+        self.overload.admitted(req)
         if take_over and request.live is not None:
             kv.mamba_pool_idx = self.slots.indices[request.live.id][0]
         kv.mamba_cow_src_index = None
@@ -152,6 +158,7 @@ class GdnRadixCache(EvictingCache):
         if (request := getattr(req, "gdn", None)) is not None:
             self.manager.release(request)
             self.requests.running.pop(request, None)
+            self.overload.released(req, answered=checkpointed)
         req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None
         req.kv.mamba_needs_clear = False
 
@@ -166,11 +173,15 @@ class GdnRadixCache(EvictingCache):
         }
 
     def report_metrics(self) -> None:
-        if self.metrics is not None and self.manager.ledger.changes != self._reported_changes:
-            self._reported_changes = self.manager.ledger.changes
+        if self.metrics is None:
+            return
+        stats = self.manager.stats
+        changes = self.manager.ledger.changes, stats.held_back, stats.held_back_seconds
+        if changes != self._reported_changes:
+            self._reported_changes = changes
             held = self.slot_counts()
             del held[Role.FREE]
-            self.metrics.update(self.manager.stats, self.pools.usage(held))
+            self.metrics.update(stats, self.pools.usage(held))
 
     # A patched SGLang makes the calls below itself. On a stock one, `hooks` makes them.
 
@@ -201,10 +212,12 @@ class GdnRadixCache(EvictingCache):
         self.manager.steps.launched()
 
     def before_result(self, batch: Batch) -> None:
+        self.overload.clock.tick()
         self.manager.steps.before_result()
 
     def after_result(self, batch: Batch) -> None:
         self.manager.steps.processed()
+        self.overload.processed()
         self.report_metrics()
 
     def request_meta_info(self, req: Req) -> object:

@@ -20,6 +20,12 @@ _COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
     "skips": ("Saves that were wanted but not made.", "cause", Skip),
     "restores": ("States copied into a live slot.", None, ()),
     "evictions": ("Checkpoints evicted.", None, ()),
+    "held_back_seconds": ("The time for which requests have been held back.", None, ()),
+}
+# The client files a counter under its name without `_total`, where it would merge with the gauge.
+_HELD_BACK = {
+    "held_back": ("held_back_total", "Requests that have been held back. It only grows."),
+    "held_back_now": ("held_back", "Requests that are held back now."),
 }
 
 
@@ -58,6 +64,13 @@ class Metrics:
             multiprocess_mode="mostrecent",
         )
         self._reported_bytes: dict[tuple[str, str], int] = {}
+        self._gauges = {
+            field: Gauge(
+                PREFIX + name, text, [*labels], registry=registry, multiprocess_mode="mostrecent"
+            ).labels(*labels.values())
+            for field, (name, text) in _HELD_BACK.items()
+        }
+        self._reported_gauges: dict[str, int] = {}
 
     def update(self, stats: Stats, usage: Usage) -> None:
         """Write what has changed since the last call."""
@@ -67,6 +80,10 @@ class Metrics:
             if total != reported:
                 self._totals[key].inc(total - reported)
                 self._reported[key] = total
+        for field, gauge in self._gauges.items():
+            if (count := getattr(stats, field)) != self._reported_gauges.get(field):
+                gauge.set(count)
+                self._reported_gauges[field] = count
         for role, gauge in self._slots.items():
             count = usage.slots.get(role, 0)
             if count != self._reported_slots.get(role):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from array import array
 
     from torch import Tensor
+    from torch.distributed import ProcessGroup
 
 SHAPES: dict[type, tuple[str, ...]] = {}
 """Each protocol, with the classes of SGLang that must fit it."""
@@ -61,6 +62,11 @@ class ReqKv(Protocol):
     mamba_next_track_idx: int | None
 
 
+@shape_of("observability.req_time_stats.SchedulerReqTimeStats")
+class TimeStats(Protocol):
+    wait_queue_entry_time: float
+
+
 @shape_of("managers.req.Req")
 class Req(Protocol):
     rid: str
@@ -81,11 +87,17 @@ class Req(Protocol):
     skip_radix_cache_insert: bool
     bidir_prefix_len: int
     beam_group: object
+    output_ids: array[int]
+    priority: int
+    time_stats: TimeStats
 
     def finished(self) -> bool: ...
     def owned_kv_len(self) -> int: ...
     def refresh_fill_ids(self) -> None: ...
     def needs_host_load_back(self) -> bool: ...
+    def init_next_round_input(
+        self, tree_cache: object, cow_mamba: bool | None = None, *, defer_cow_slot: bool
+    ) -> None: ...
 
 
 @shape_of("model_executor.forward_batch_info.ForwardMode")
@@ -243,8 +255,14 @@ class Ack(Protocol):
     finish_event: Event
 
 
+@shape_of("mem_cache.pool_host.group.HostPoolGroup")
+class HostPools(Protocol):
+    size: int
+
+
 @shape_of("managers.cache_controller.HiCacheController")
 class CacheController(Protocol):
+    mem_pool_host: HostPools
     l2_transfer_engine: TransferEngine
 
 
@@ -259,6 +277,9 @@ class TreeCache(Protocol):
     linker: object
     ongoing_load_back: Mapping[int, object]
     _fenced_write_acks: Sequence[Ack]
+    enable_storage: bool
+    tp_group: ProcessGroup | None
+    tp_world_size: int
 
     def __init__(self, params: CacheParams) -> None: ...
     def reset(self) -> None: ...
@@ -301,6 +322,7 @@ class Adder(Protocol):
     can_run_list: list[Req]
     new_chunked_req: Req | None
     memory_budget: Budget
+    waiting_queue_len: int
 
     def add_one_req(
         self, req: Req, has_chunked_req: bool, truncation_align_size: int | None

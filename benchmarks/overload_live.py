@@ -1,0 +1,140 @@
+"""Agents that outgrow the memory, scaled down, on live servers and in the fitted replay.
+
+Exits with 1 if an answer is wrong.
+"""
+
+import argparse
+import json
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tabulate import tabulate
+
+from sglang_gdn_cache.cli.values import count, seconds
+from sglang_gdn_cache.cpu.install import POOL_SIZE_VARIABLE
+from sglang_gdn_cache.cpu.model import build_model
+from sglang_gdn_cache.harness.client import Client, cached, random_tokens
+from sglang_gdn_cache.harness.command import workspace
+from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
+from sglang_gdn_cache.harness.server import Server
+from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT
+from sglang_gdn_cache.replay.files import read_trace
+from sglang_gdn_cache.replay.fit import Probe, fit
+from sglang_gdn_cache.replay.geometry import load_geometry
+from sglang_gdn_cache.replay.results import Agents, Setup
+from sglang_gdn_cache.replay.run import replay
+from sglang_gdn_cache.replay.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.searches import contexts_in
+from sglang_gdn_cache.replay.timing import Timing
+from sglang_gdn_cache.replay.trace import Request, Trace
+
+CHUNK = 512
+CONTEXT = 4096
+# As with 48 agents on 80 GB at Qwen3-Next's sizes.
+SHARE_THAT_FITS = 0.74
+
+
+def scaled(trace: Trace, tokens: int, times: float) -> list[Request]:
+    """A prompt that held an earlier one, or its reply, still holds exactly that."""
+    small: list[Request] = []
+    for request in trace:
+        shared = 0
+        if request.shared:
+            source, shrunk = trace[request.source], small[request.source]
+            shared = min(request.shared // tokens, shrunk.prompt_len)
+            if request.shared >= source.prompt_len:
+                has_reply = request.shared > source.prompt_len
+                shared = shrunk.prompt_len + shrunk.output_len * has_reply
+        length = max(shared + 1, request.prompt_len // tokens)
+        output = max(2, request.output_len // tokens)
+        small.append(Request(request.seconds / times, length, output, request.source, shared))
+    return small
+
+
+def drive(client: Client, trace: Trace, setup: Setup) -> list[dict]:
+    """The replies that came within the window."""
+    agents, scripts = setup.agents, Scripts(trace, setup.agents, setup.timing)
+    texts: dict[int, list[int]] = {}
+    start = time.monotonic() + agents.warm_up_seconds
+    end, replies = start + agents.seconds, []
+
+    def text(token: int) -> list[int]:
+        request = trace[token % len(trace)]
+        length = request.prompt_len - request.shared + request.output_len
+        return texts.get(token) or random_tokens(random.Random(token), length)
+
+    def send(turn: Turn) -> None:
+        prompt = [each for token, size in scripts.runs(turn) for each in text(token)[:size]]
+        output = trace[turn.position].output_len
+        reply = client.ask(prompt, output, sampling={"ignore_eos": True})
+        texts[turn.token] = text(turn.token)[:-output] + reply["output_ids"]
+        if start <= time.monotonic() <= end:
+            replies.append(reply)
+
+    def agent(number: int) -> None:
+        time.sleep(scripts.starts[number])
+        while time.monotonic() < end:
+            send(turn := next(scripts.turns[number]))
+            time.sleep(turn.pause)
+
+    with ThreadPoolExecutor(agents.count) as pool:
+        list(pool.map(agent, range(agents.count)))
+    return replies
+
+
+def measure(model: Path, name: str, trace: Trace, args: argparse.Namespace) -> dict:
+    contestant, geometry = CONTESTANTS[name], load_geometry(str(model))
+    timing = Timing(*(each / args.time_scale for each in (0.2, 0.015 * args.scale)))
+    agents = Agents(args.agents, 10 / args.time_scale, args.seconds)
+    memory = round(SHARE_THAT_FITS * args.agents / contexts_in(trace, Setup(geometry), 1))
+    pool = memory
+    if contestant.arguments.get("enable_unified_memory"):
+        pool += (args.agents + 1) * 4 * CONTEXT  # SGLang takes the request table out of it.
+    env = contestant.environment | {POOL_SIZE_VARIABLE: str(pool / 2**20)}
+    flags = ["--chunked-prefill-size", CHUNK, "--context-length", CONTEXT]
+    flags += ["--max-running-requests", args.agents]
+    with Server(model, *contestant.flags(), *flags, env=env) as server:
+        costs = fit(Probe(server.url), CONTEXT // 2, 4, CHUNK)
+        server.flush()
+        setup = Setup(geometry, timing, CHUNK, agents=agents, costs=costs)
+        replies = drive(client := Client(server), trace, setup)
+    tokens = sum(reply["meta_info"]["prompt_tokens"] for reply in replies)
+    return {
+        "contestant": name,
+        "turns_per_second": len(replies) / args.seconds,
+        "prefilled_per_turn": (tokens - sum(map(cached, replies))) / len(replies),
+        "tokens_per_second": tokens / args.seconds,
+        "predicted": replay(trace, setup, memory, contestant).throughput,
+        "answers": len(client.answers),
+        "worst_error": client.worst_error(Reference(model)),
+        "costs": costs.to_json(),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("trace", type=Path)
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--contestants", nargs="+", choices=CONTESTANTS, default=DEFAULT)
+    add("--agents", type=count, default=24)
+    add("--scale", type=count, default=64, help="trace tokens for each token sent")
+    add("--time-scale", type=count, default=8, help="trace seconds for each second")
+    add("--seconds", type=seconds, default=90.0, help="the measured window")
+    args = parser.parse_args()
+    trace = scaled(read_trace(args.trace), args.scale, args.time_scale)
+    if max(request.prompt_len + request.output_len for request in trace) >= CONTEXT - 8:
+        parser.error(f"raise --scale, so that every request is within {CONTEXT} tokens")
+    with workspace() as folder:
+        model = build_model(folder)
+        rows = [measure(model, name, trace, args) for name in args.contestants]
+    plain = [{key: value for key, value in row.items() if key != "costs"} for row in rows]
+    print(json.dumps(rows, indent=2) if args.json else tabulate(plain, "keys", "github", ".4g"))
+    return int(max(row["worst_error"] for row in rows) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,45 @@
+"""The types of command-line values."""
+
+import argparse
+import math
+import re
+
+_MAX_MEMORY = 10**14
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([KMGT])(I?)B?", text.strip().upper())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 64GiB")
+    value = float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1)
+    if not 1 <= value <= _MAX_MEMORY:
+        raise argparse.ArgumentTypeError(f"{text!r} must be above 0 and at most 100TB")
+    return round(value)
+
+
+def sizes(text: str) -> list[int]:
+    return [size(part) for part in text.strip(", ").split(",")]
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    return _duration(text, "seconds")
+
+
+def milliseconds(text: str) -> float:
+    """Returns seconds."""
+    return _duration(text, "milliseconds") / 1000
+
+
+def _duration(text: str, unit: str) -> float:
+    try:
+        if math.isfinite(value := float(text)) and value >= 0:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of {unit}")

@@ -1,0 +1,160 @@
+"""Holds a cold request back while it would displace contexts that are in use."""
+
+from array import array
+
+from sglang_gdn_cache.core.eviction import Visit
+from sglang_gdn_cache.core.overload.contexts import Capacity, Context
+from sglang_gdn_cache.core.overload.leases import Leases
+from sglang_gdn_cache.core.overload.stalls import Stalls
+
+# A request this many times smaller than the running ones displaces too little to be held.
+_SMALL = 8
+# Contexts grow with every turn, and one that outgrows the memory evicts another whole.
+_GROWTH = 1.05
+# Doubtful room is counted on for as long as it loses no more than this part of the returns.
+_TOLERATED_LOSS = 0.02
+
+
+class Gate:
+    """The working set is the running contexts, and the paused ones that have a lease.
+
+    A request `arrive`s once. In each pass over the queue, after `begin_pass`, `holds` is asked
+    in the queue's order. One that is let in will `start`, be `prefilled` and `leave`.
+    """
+
+    def __init__(self, capacity: Capacity, max_hold: float) -> None:
+        self._capacity, self._max_hold = capacity, max_hold
+        self._leases = Leases(capacity.grid)
+        self._stalls = Stalls()
+        self._running: dict[Context, None] = {}
+        self._running_tokens = 0
+        self._prefilling: dict[Context, int] = {}
+        """With the tokens that each computes."""
+        self._returned: dict[Context, Context] = {}
+        """Waiting requests, with the turn before, whose room is kept until they start."""
+        self._seen = 0.0
+        """Every request that arrived before this time is known. A busy scheduler looks late."""
+        self._blocked = False
+        """Whether this pass has held a request, behind which the other cold ones stay."""
+        self._looked = True
+        """Whether the whole queue has been seen since a held request last started."""
+        self._lease_seconds = {False: 0.0, True: 0.0}
+        self._lowest_priority = 0
+        self._distrusted = 0.0
+        """How much of the capacity has proved not to be there."""
+        self.held: dict[Context, None] = {}
+        """The requests that have been held back and not yet started, oldest first."""
+
+    def arrive(self, visit: Visit, arrived: float, priority: int = 0) -> Context:
+        self._seen = max(self._seen, arrived)
+        grid, previous = self._capacity.grid, self._leases.resume(visit, arrived)
+        sample = array("q", [visit.namespace]) + visit.tokens[grid - 1 : visit.prompt_len : grid]
+        name = self._leases.name(visit)
+        context = Context(visit.prompt_len, arrived, priority, name, previous is not None, sample)
+        visit.owner = context
+        if previous is not None and previous.sample:
+            self._returned[context] = previous
+        return context
+
+    def begin_pass(self) -> None:
+        self._blocked = False
+
+    def saw_whole_queue(self, now: float) -> None:
+        self._seen, self._looked = now, True
+
+    def holds(self, context: Context, hit: int, now: float) -> bool:
+        """Whether a waiting request, of which `hit` tokens are cached, must wait on."""
+        if 2 * hit >= context.tokens:
+            return False
+        self._learn_from_return(context, lost=True)
+        if (
+            not self._running
+            or now - context.arrived >= self._max_hold
+            or (context.tokens - hit) * _SMALL * len(self._running) <= self._running_tokens
+        ):
+            return False
+        was_held = context in self.held
+        residents_first = was_held and (self._returned or not self._looked)
+        if not (self._blocked or residents_first) and (
+            not self._lacks_room(context, now) or (was_held and self._is_late(now))
+        ):
+            return False
+        if context.priority > self._lowest_priority:
+            return False
+        self._blocked = True
+        self.held[context] = None
+        return True
+
+    def protects(self, owner: object) -> bool:
+        """Whether requests are held back to keep the room of this `Visit.owner`."""
+        if not self.held or not isinstance(owner, Context):
+            return False
+        return owner in self._returned.values() or (
+            self._leases.is_paused(owner)
+            and self._seen - owner.paused < self._lease_seconds[owner.returning]
+        )
+
+    def start(self, context: Context, hit: int, now: float) -> None:
+        self._learn_from_return(context, lost=2 * hit < context.tokens)
+        self._looked = self._looked and context not in self.held
+        self._stop_waiting(context)
+        self._running[context] = None
+        self._running_tokens += context.tokens
+        self._prefilling[context] = max(context.tokens - hit, 0)
+        self._stalls.begin(now)
+
+    def prefilled(self, context: Context, now: float) -> None:
+        if (tokens := self._prefilling.pop(context, None)) is not None:
+            self._stalls.end(now, tokens)
+
+    def leave(self, context: Context, now: float, length: int | None = None) -> None:
+        """`length` is that of prompt and reply, for a request that was answered."""
+        self._stop_waiting(context)
+        if context not in self._running:
+            return
+        self.prefilled(context, now)
+        del self._running[context]
+        self._running_tokens -= context.tokens
+        if length is not None:
+            context.tokens = length
+            self._leases.pause(context, now)
+
+    def flush(self) -> None:
+        self._leases.flush()
+        self._returned.clear()
+
+    def _stop_waiting(self, context: Context) -> None:
+        self.held.pop(context, None)
+        self._returned.pop(context, None)
+
+    def _learn_from_return(self, context: Context, lost: bool) -> None:
+        previous = self._returned.pop(context, None)
+        if previous and context.arrived - previous.paused < self._lease_seconds[previous.returning]:
+            change = previous.tokens * (lost - _TOLERATED_LOSS)
+            self._distrusted = min(max(self._distrusted + change, 0), self._capacity.doubtful)
+
+    def _lacks_room(self, context: Context, now: float) -> bool:
+        """Leases lengthen with what a miss would stall, and shorten as `context` waits."""
+        patience = 1 - (now - context.arrived) / self._max_hold
+        worth = self._stalls.worth(self._running_tokens) * patience
+        seconds = self._lease_seconds = self._leases.seconds(self._seen, worth)
+        if not any(seconds.values()):
+            return False
+        paused = [*self._returned.values(), *self._leases.leased(self._seen, seconds)]
+        residents = [*self._running, *paused]
+        self._lowest_priority = min(resident.priority for resident in residents)
+        tokens = context.tokens + sum(resident.tokens for resident in residents)
+        capacity, states = self._capacity, 1 + len(residents)
+        if capacity.fits(_GROWTH * tokens + self._distrusted, states):
+            return False
+        tokens -= capacity.shared_tokens([context, *residents])
+        return not capacity.fits(_GROWTH * tokens + self._distrusted, states)
+
+    def _is_late(self, now: float) -> bool:
+        """Whether the held requests, prefilled one after another, would overrun a bound."""
+        start = now
+        for context in self.held:
+            if start - context.arrived >= self._max_hold:
+                return True
+            start += context.tokens * self._stalls.token_seconds
+        return False

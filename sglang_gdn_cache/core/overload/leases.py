@@ -1,0 +1,75 @@
+"""The paused contexts, and which of them are worth keeping room for."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from sglang_gdn_cache.core.eviction import Visit
+from sglang_gdn_cache.core.overload.contexts import Context
+from sglang_gdn_cache.core.overload.pauses import Pauses
+
+MAX_PAUSED = 4096
+# The next turn may rewrite a prompt's end.
+_TAIL = 32
+_LEAST_REFIT_EVENTS = 8
+
+
+class Leases:
+    """A first request and a later turn are followed by different pauses, so each has its own."""
+
+    def __init__(self, grid: int) -> None:
+        self._grid = grid
+        self._pauses = {False: Pauses(), True: Pauses()}
+        self._paused: OrderedDict[int, Context] = OrderedDict()
+        self._events = 0
+
+    def name(self, visit: Visit) -> int | None:
+        depth = (visit.prompt_len - _TAIL) // self._grid * self._grid
+        return visit.fingerprint(depth) if depth > 0 else None
+
+    def pause(self, context: Context, now: float) -> None:
+        if context.name is None:
+            return
+        if context.name in self._paused:
+            self._end(context.name, now, returned=False)
+        context.paused = now
+        self._paused[context.name] = context
+        self._events += 1
+        if len(self._paused) > MAX_PAUSED:
+            self._end(next(iter(self._paused)), now, returned=False)
+
+    def resume(self, visit: Visit, arrived: float) -> Context | None:
+        """End the pause of the context that `visit` continues, cached or not, and return it."""
+        for depth in range(visit.prompt_len // self._grid * self._grid, 0, -self._grid):
+            if (name := visit.fingerprint(depth)) in self._paused:
+                return self._end(name, arrived, returned=True)
+        return None
+
+    def is_paused(self, context: Context) -> bool:
+        return context.name is not None and self._paused.get(context.name) is context
+
+    def seconds(self, now: float, worth: float) -> dict[bool, float]:
+        """A lease's length by `Context.returning`, if a return repays `worth` seconds' wait."""
+        if self._events >= max(_LEAST_REFIT_EVENTS, len(self._paused) // 8):
+            self._events = 0
+            for kind, pauses in self._pauses.items():
+                pauses.fit(now - c.paused for c in self._paused.values() if c.returning is kind)
+        return {kind: pauses.lease(worth) for kind, pauses in self._pauses.items()}
+
+    def leased(self, now: float, seconds: dict[bool, float]) -> Iterator[Context]:
+        longest = max(seconds.values())
+        for context in reversed(self._paused.values()):
+            if now - context.paused >= longest or not context.sample:
+                return
+            if now - context.paused < seconds[context.returning]:
+                yield context
+
+    def flush(self) -> None:
+        """No context is cached any more. Their pauses still teach."""
+        for context in self._paused.values():
+            context.forget_tokens()
+
+    def _end(self, name: int, now: float, returned: bool) -> Context:
+        context = self._paused.pop(name)
+        self._pauses[context.returning].record(now - context.paused, returned)
+        self._events += 1
+        return context

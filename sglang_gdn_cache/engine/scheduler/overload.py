@@ -1,0 +1,205 @@
+"""Puts `core.overload`'s gate before SGLang's admission, on a clock that all ranks share."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_schedule
+
+from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.core.overload import Capacity, Context, Gate
+from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.requests import Requests
+from sglang_gdn_cache.engine.seams.shapes import MatchParams, Req, TreeCache
+
+# How often a queue of nothing but held requests is looked at, while nothing changes.
+_PASS_SECONDS = 0.25
+# How often a held request is matched again, in case another has computed its prefix.
+_MATCH_SECONDS = 5.0
+
+
+class SharedClock:
+    """The first rank's time. A read may be a collective, so all ranks must make it alike."""
+
+    def __init__(self, cache: TreeCache) -> None:
+        self.source: Callable[[], float] = time.perf_counter
+        self._cache = cache
+        self.last = 0.0
+        """The latest read, which any rank may look at alone."""
+        self._stale = True
+
+    def tick(self) -> None:
+        """Time has passed since the last read."""
+        self._stale = True
+
+    def now(self) -> float:
+        if self._stale:
+            self.last, self._stale = self.shared(self.source()), False
+        return self.last
+
+    def shared(self, seconds: float) -> float:
+        if self._cache.tp_world_size == 1:
+            return seconds
+        tensor = torch.tensor([seconds], dtype=torch.float64)
+        torch.distributed.broadcast(tensor, group=self._cache.tp_group, group_src=0)
+        return tensor.item()
+
+
+@dataclass(slots=True)
+class _Hold:
+    hit: int
+    matched: float
+    counted: float
+    """The time up to which the metrics have its wait."""
+    blank: bool = False
+    """Whether its latest match was skipped."""
+
+
+class Overload:
+    def __init__(
+        self,
+        cache: TreeCache,
+        manager: Manager,
+        requests: Requests,
+        slots: PoolAllocator,
+        max_hold: float,
+    ) -> None:
+        self._cache, self._manager, self._requests, self._slots = cache, manager, requests, slots
+        self._stats = manager.stats
+        self.clock = SharedClock(cache)
+        # Holding a request back must not be what times it out.
+        timeout = envs.SGLANG_REQ_WAITING_TIMEOUT.get()
+        self._max_hold = min(max_hold, timeout / 2) if timeout > 0 else max_hold
+        self._prefilling: dict[Req, Context] = {}
+        self._held: dict[Req, _Hold] = {}
+        self._held_in_pass = self._unseen = 0
+        self._held_priority = self._next_pass = -math.inf
+        self._crowded = False
+
+    @cached_property
+    def gate(self) -> Gate:
+        """Built for the first request: the host tier is there by then, and the pools are empty."""
+        gate = Gate(self._capacity(), self._max_hold)
+        self._manager.policy.protects = gate.protects
+        return gate
+
+    def begin_pass(self, waiting: int) -> bool:
+        """False if this pass over the queue could only hold the same requests back again."""
+        self.clock.tick()
+        if self._held:
+            if waiting == self._held_in_pass and self.clock.now() < self._next_pass:
+                return False
+            for hold in self._held.values():
+                self._count(hold)
+        # Nor may held requests be why others are turned away.
+        limit = get_schedule().max_queued_requests
+        self._crowded = limit is not None and 2 * waiting > limit
+        self._held_in_pass, self._unseen, self._held_priority = 0, waiting, -math.inf
+        self.gate.begin_pass()
+        return True
+
+    def to_match(self, params: MatchParams) -> MatchParams:
+        """A match takes time in the prompt's length, so a held request is spared most of them."""
+        hold = None if params.req is None else self._held.get(params.req)
+        # Storage would take a blank match for a lost prefix, and fetch it again.
+        if hold is None or self._cache.enable_storage:
+            return params
+        hold.blank = self.clock.last < hold.matched + _MATCH_SECONDS
+        if hold.blank:
+            params = copy.copy(params)
+            params.key = params.key[:0]
+        return params
+
+    def yields(self, req: Req) -> bool:
+        """Whether a more urgent request is held back, which `req` may not pass."""
+        if not self._held_in_pass or _priority_of(req) >= self._held_priority:
+            return False
+        self.gate.saw_whole_queue(self.clock.now())
+        return True
+
+    def holds(self, req: Req) -> bool:
+        """Whether `req` is to wait on. If not, it has its true match."""
+        if not self._max_hold:
+            return False
+        context, hold, now = self._context_of(req), self._held.get(req), self.clock.now()
+        hit = hold.hit if hold and hold.blank else req.prefix_len + req.host_hit_length
+        holds = not (self._crowded or req.retracted_stain) and self.gate.holds(context, hit, now)
+        self._unseen -= 1
+        if not self._unseen:
+            self.gate.saw_whole_queue(now)
+        if not holds:
+            if hold and hold.blank:
+                hold.matched = -math.inf
+                req.init_next_round_input(self._cache, defer_cow_slot=True)
+            return False
+        if hold is None:
+            self._held[req] = _Hold(hit, now, now)
+            self._stats.held_back += 1
+            self._stats.held_back_now = len(self._held)
+        elif not hold.blank:
+            hold.hit, hold.matched = hit, now
+        req.kv.mamba_cow_src_index = None
+        self._held_in_pass += 1
+        self._held_priority, self._next_pass = context.priority, now + _PASS_SECONDS
+        return True
+
+    def admitted(self, req: Req) -> None:
+        if self._max_hold:
+            context = self._prefilling[req] = self._context_of(req)
+            self.gate.start(context, req.prefix_len, self.clock.now())
+            self._stop_holding(req)
+
+    def processed(self) -> None:
+        """A step's result has been processed."""
+        if self._prefilling:
+            for req in [req for req in self._prefilling if req.output_ids]:
+                self.gate.prefilled(self._prefilling.pop(req), self.clock.now())
+        if self._held:
+            # SGLang does not tell the cache of a request that is aborted in the queue.
+            for req in [req for req in self._held if req.finished()]:
+                self.released(req, answered=False)
+
+    def released(self, req: Req, answered: bool) -> None:
+        if (context := getattr(req, "gdn_context", None)) is not None:
+            self._prefilling.pop(req, None)
+            self._stop_holding(req)
+            self.gate.leave(context, self.clock.now(), req.seqlen if answered else None)
+            self._next_pass = -math.inf
+
+    def _context_of(self, req: Req) -> Context:
+        context: Context | None = getattr(req, "gdn_context", None)
+        if context is None:
+            arrived = self.clock.shared(req.time_stats.wait_queue_entry_time)
+            context = self.gate.arrive(self._requests.of(req).visit, arrived, _priority_of(req))
+            vars(req)["gdn_context"] = context
+        return context
+
+    def _stop_holding(self, req: Req) -> None:
+        if (hold := self._held.pop(req, None)) is not None:
+            self._count(hold)
+            self._stats.held_back_now = len(self._held)
+
+    def _count(self, hold: _Hold) -> None:
+        self._stats.held_back_seconds += self.clock.now() - hold.counted
+        hold.counted = self.clock.now()
+
+    def _capacity(self) -> Capacity:
+        pools = self._cache.token_to_kv_pool_allocator
+        if (controller := self._cache.cache_controller) is not None:
+            tiers = pools.size, controller.mem_pool_host.size
+            return Capacity(sum(tiers), doubtful=min(tiers))
+        if self._slots.shares_memory:
+            return Capacity(pools.size, self._slots.state_tokens)
+        return Capacity(pools.size, states=pools.state_slots.size)
+
+
+def _priority_of(req: Req) -> int:
+    schedule = get_schedule()
+    if not schedule.enable_priority_scheduling:
+        return 0
+    return -req.priority if schedule.schedule_low_priority_values_first else req.priority
