@@ -6,25 +6,21 @@ nothing. They take turns, and the state pool is full, so that every save evicts.
 
 import argparse
 import json
-import logging
-import multiprocessing
-import operator
-import random
 import statistics
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.managers.utils import GenerationBatchResult
 from tabulate import tabulate
-from tqdm import trange
 
 from sglang_gdn_cache.harness.command import positive
 from testbed.modelless import VOCAB_SIZE, generate_request, scheduler_with
+from testbed.pairs import paired
+from testbed.turns import CONTESTANTS, STOCK_SLOTS_PER_REQUEST, result_of, take_turns
 
 
 class Size(NamedTuple):
@@ -38,7 +34,6 @@ REPLY_TOKENS = 64
 SHORT_PROMPT = 500
 # Longer than what a fork shares, so that any filler might lie below it.
 FILLER_PROMPT = 320
-STOCK_SLOTS_PER_REQUEST = 3
 PHASES = (
     "decode",
     "long prompt, miss",
@@ -47,19 +42,10 @@ PHASES = (
     "short prompt, fork",
 )
 OVERALL = "all of these"
-CONTESTANTS = {
-    "stock": {"ours": False},
-    # Like ours, and unlike the default, this publishes a checkpoint for each chunk of a prefill.
-    "eager": {"ours": False, "hybrid_cache_checkpoints_level": 3},
-    "ours": {"ours": True},
-}
 
 
 def no_forward(batch, **_):
-    return GenerationBatchResult(
-        logits_output=LogitsProcessorOutput(next_token_logits=None),
-        next_token_ids=torch.ones(len(batch.reqs), dtype=torch.int64),
-    )
+    return result_of(torch.ones(len(batch.reqs), dtype=torch.int64))
 
 
 class Load:
@@ -97,13 +83,6 @@ class Load:
             raise RuntimeError("The background requests did not all keep running.")
         return phases | {OVERALL: tuple(map(sum, zip(*phases.values(), strict=True)))}
 
-    def facts(self):
-        cache = self._scheduler.tree_cache
-        return {
-            "tree_core": type(cache.tree_core).__name__,
-            "checkpoints": cache.mamba_evictable_size() + cache.mamba_protected_size(),
-        }
-
     def _timed(self, task):
         steps, seconds = self._scheduler.forward_ct, time.thread_time()
         task()
@@ -130,52 +109,20 @@ class Load:
 
 
 @contextmanager
-def loaded(size, who, rounds):
+def loaded(size, page, rounds, who):
     reply = (rounds + 2) * (REPLY_TOKENS + 8)
     slots = size.checkpoints + STOCK_SLOTS_PER_REQUEST * size.batch
     with scheduler_with(
         no_forward,
         **CONTESTANTS[who],
         counted_kv=True,
+        page_size=page,
         max_running_requests=size.batch,
         max_mamba_cache_size=slots,
-        max_total_tokens=(size.batch + rounds) * (size.prompt + reply) + FILLER_PROMPT * slots,
+        max_total_tokens=(size.batch + rounds) * (size.prompt + reply) + 2 * FILLER_PROMPT * slots,
         context_length=size.prompt + reply + 2 * SHORT_PROMPT,
     ) as scheduler:
         yield Load(scheduler, size, reply)
-
-
-def contestant(pipe, size, who, rounds):
-    """SGLang's settings belong to a process, so each contestant has its own."""
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    with loaded(size, who, rounds) as load:
-        load.round()
-        pipe.send(load.facts())
-        while pipe.recv():
-            pipe.send(load.round())
-
-
-def measure(name, rounds):
-    size, pipes, facts = SIZES[name], {}, {}
-    with ExitStack() as stack:
-        for who in CONTESTANTS:
-            pipes[who], far_end = multiprocessing.Pipe()
-            process = multiprocessing.get_context("fork").Process(
-                target=contestant, args=(far_end, size, who, rounds)
-            )
-            process.start()
-            far_end.close()
-            stack.callback(process.join)
-            stack.callback(process.terminate)
-            facts[who] = pipes[who].recv()
-        times = {who: [] for who in pipes}
-        for turn in trange(rounds, desc=name, leave=False, disable=None):
-            for who in random.Random(turn).sample(list(pipes), len(pipes)):
-                pipes[who].send(True)
-                times[who].append(pipes[who].recv())
-    phases = {phase: summary(times, phase) for phase in (*PHASES, OVERALL)}
-    return {**size._asdict(), "contestants": facts, "phases": phases}
 
 
 def summary(times, phase):
@@ -185,36 +132,41 @@ def summary(times, phase):
     return {
         "steps": steps,
         "us_per_step": {who: 1e6 * statistics.median(seconds[who]) / steps[who] for who in times},
-        "ours_over": {
-            who: statistics.median(map(operator.truediv, seconds["ours"], seconds[who]))
-            for who in ("stock", "eager")
-        },
+        "ours_over": {who: paired(seconds["ours"], seconds[who]) for who in ("stock", "eager")},
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=positive, default=30)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--page-sizes", nargs="+", type=positive, default=(1, 64))
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     args = parser.parse_args()
-    results = {name: measure(name, args.rounds) for name in SIZES}
+    results = []
+    for name in args.sizes:
+        for page in args.page_sizes:
+            load = partial(loaded, SIZES[name], page, args.rounds)
+            times = take_turns(load, args.rounds, f"{name}, page size {page}")
+            results += [
+                {"size": name, "page": page, "phase": phase, **summary(times, phase)}
+                for phase in (*PHASES, OVERALL)
+            ]
     if args.json:
         print(json.dumps(results, indent=2))
         return
     rows = [
         (
-            name,
-            phase,
+            *(row[key] for key in ("size", "page", "phase")),
             row["steps"]["ours"],
             *row["us_per_step"].values(),
-            *row["ours_over"].values(),
+            *map(str, row["ours_over"].values()),
         )
-        for name, result in results.items()
-        for phase, row in result["phases"].items()
+        for row in results
     ]
     times = (f"{who}, us/step" for who in CONTESTANTS)
-    headers = ("size", "phase", "steps", *times, "ours / stock", "ours / eager")
-    print(tabulate(rows, headers, floatfmt=[",.0f"] * 6 + [".2f"] * 2))
+    headers = ("size", "page", "phase", "steps", *times, "ours / stock", "ours / eager")
+    print(tabulate(rows, headers, floatfmt=",.0f"))
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ def scheduler_with(
     """A scheduler under these server arguments, which must give the pools' sizes.
 
     Those are max_running_requests, max_mamba_cache_size, max_total_tokens and context_length.
-    With `counted_kv` the KV pool only counts its tokens, at page size 1.
+    With `counted_kv` the KV pool only counts its tokens.
     """
     arguments = _RESOLVED | flags | {"pp_max_micro_batch_size": flags["max_running_requests"]}
     if ours:
@@ -301,7 +301,7 @@ def _separate_pools(counted_kv: bool) -> tuple[Any, Any]:
     kv = empty_kv_pool(table, page)
     tokens = schedule.max_total_tokens // page * page
     if counted_kv:
-        allocator = CountedTokens(tokens, kv)
+        allocator = CountedTokens(tokens, kv, page)
     elif page == 1:
         allocator = TokenToKVPoolAllocator(tokens, torch.float16, "cpu", kv, need_sort=False)
     else:

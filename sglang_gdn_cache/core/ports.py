@@ -42,6 +42,8 @@ class Tree(Protocol):
     def path(self, node: Node) -> Sequence[tuple[Node, int]]:
         """From below the root down to `node`: each node, and how many children it has."""
 
+    def children(self, node: Node) -> int: ...
+
     def lacks_state(self, node: Node) -> bool:
         """False for the root, which needs none."""
 

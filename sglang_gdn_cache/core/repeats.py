@@ -6,14 +6,18 @@ equal text gives equal passages at any depth. Only digests of them are kept.
 """
 
 import random
+import re
 import zlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from itertools import accumulate, compress, repeat
 from typing import NamedTuple
 
-_SHORTEST, _LONGEST = 12, 52
-"""A passage's length in tokens."""
+LEAST_REPEATED = 96
+"""Less repetition than this, in tokens, is a template's boilerplate."""
+# Over one hash for each token: 12 of them, and on to the first small one, or to 64 in all.
+_PASSAGE = re.compile(rb".{12}[\x10-\xff]{0,51}+.", re.DOTALL)
 _SHUFFLES = [bytes(random.Random(seed).sample(range(256), 256)) for seed in range(3)]
 # Four depths for each doubling, at which two prompts' prefixes can be compared.
 _RUNGS = [0, *(step << shift for shift in range(2, 30) for step in range(4, 8))]
@@ -26,12 +30,8 @@ class Repeat(NamedTuple):
     """How many tokens past that point an earlier prompt had past it too. A lower bound."""
 
 
-class _Passage(NamedTuple):
-    end: int
-    prefix: int
-    """The digest of its prompt up to `end`."""
-    ladder: "array[int]"
-    """The digests of its prompt up to each rung."""
+_Passage = tuple[int, int, "array[int]"]
+"""Its end, the digest of its prompt up to there, and those up to each rung."""
 
 
 class Repeats:
@@ -53,26 +53,28 @@ class Repeats:
 
     def observe(self, tokens: "array[int]", namespace: Hashable, known: int) -> Repeat:
         """Compare a prompt with those of its namespace, past its first `known` tokens."""
-        if len(tokens) - known < 2 * _LONGEST:
+        if len(tokens) - known < LEAST_REPEATED:
             return Repeat(known)
-        parted_at, repeated, found = known, 0, {}
+        # A prompt has thousands of passages, so only those seen before are handled in Python.
         with memoryview(tokens) as view:
             ladder = _ladder(view)
             rung = bisect_right(_RUNGS, known) - 1
-            prefix = zlib.crc32(view[_RUNGS[rung] : known], ladder[rung])
-            for start, end in _passages(view, known):
-                passage = view[start:end].tobytes()
-                prefix = zlib.crc32(passage, prefix)
-                key = hash((namespace, passage))
-                found[key] = _Passage(end, prefix, ladder)
-                earlier = self._recent.get(key) or self._older.get(key)
-                if earlier is None or earlier.end <= known:
-                    continue
-                if earlier.prefix == prefix:
-                    parted_at, repeated = end, 0
-                elif earlier.ladder[rung] == ladder[rung]:
-                    repeated += end - start
-        self._recent.update(found)
+            passages = _passages(view[known:])
+            cuts = list(accumulate(map(len, passages), initial=known))
+            prefixes = [zlib.crc32(view[_RUNGS[rung] : known], ladder[rung])]
+            texts = map(view.__getitem__, map(slice, cuts, cuts[1:]))
+            prefixes.extend(map(zlib.crc32, texts, prefixes))  # Each seeds the next.
+        keys = list(map(hash, zip(repeat(namespace), passages)))
+        seen = list(map(self._recent.get, keys, map(self._older.get, keys)))
+        parted_at, repeated = known, 0
+        for i, (end, prefix, other_ladder) in zip(
+            compress(range(len(seen)), seen), filter(None, seen), strict=True
+        ):
+            if end > known and prefix == prefixes[i + 1]:
+                parted_at, repeated = end, 0
+            elif end > known and other_ladder[rung] == ladder[rung]:
+                repeated += len(passages[i])
+        self._recent.update(zip(keys, zip(cuts[1:], prefixes[1:], repeat(ladder)), strict=True))
         if len(self._recent) >= self._capacity:
             self._older, self._recent = self._recent, {}
         return Repeat(parted_at, 0 if repeated and self._in_reply(tokens, known) else repeated)
@@ -85,16 +87,10 @@ def _ladder(tokens: memoryview) -> "array[int]":
     return ladder
 
 
-def _passages(tokens: memoryview, start: int) -> Iterator[tuple[int, int]]:
-    """Each ends where a hash of three tokens is least, so that two prompts soon fall in step."""
-    low = tokens[start:].tobytes()[:: tokens.itemsize]
+def _passages(tokens: memoryview) -> list[bytes]:
+    """Each ends at a small hash of three tokens, so that two prompts soon fall in step."""
+    low = tokens.tobytes()[:: tokens.itemsize]
     mixed = 0
     for shift, shuffle in enumerate(_SHUFFLES):
         mixed ^= int.from_bytes(low.translate(shuffle)) >> 8 * shift
-    hashes = mixed.to_bytes(len(low))
-    at = 0
-    while at + _LONGEST <= len(hashes):
-        window = hashes[at + _SHORTEST : at + _LONGEST]
-        end = at + _SHORTEST + window.index(min(window))
-        yield start + at, start + end
-        at = end
+    return _PASSAGE.findall(mixed.to_bytes(len(low)))

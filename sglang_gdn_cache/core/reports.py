@@ -5,12 +5,11 @@ from typing import NamedTuple
 from sglang_gdn_cache.core.misses import Evidence
 from sglang_gdn_cache.core.placement import Placement
 from sglang_gdn_cache.core.reasons import Reason, explain
-from sglang_gdn_cache.core.repeats import Repeat, Repeats
+from sglang_gdn_cache.core.repeats import LEAST_REPEATED, Repeat, Repeats
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.stats import Stats
 
-# Less repetition than this, in tokens and as a share of the prompt, is a template's boilerplate.
-_LEAST_REPEATED = 96
+# Less repetition than this share of a prompt is not worth a report.
 _LEAST_SHARE = 1 / 8
 
 
@@ -45,7 +44,7 @@ def report(
     repeat = None
     if _is_capped(request, kv_matched, reason, placement):
         reason, lost = Reason.PROMPT_LOGPROBS, seen.parted_at - restored
-    elif seen.tokens >= max(_LEAST_REPEATED, _LEAST_SHARE * request.prompt_length):
+    elif seen.tokens >= max(LEAST_REPEATED, _LEAST_SHARE * request.prompt_length):
         repeat = seen
     stats.tokens_lost[reason] += lost
     if repeat is not None:

@@ -157,4 +157,4 @@ class Victims:
         return node == upper
 
     def _children(self, node: Node) -> int:
-        return self._tree.path(node)[-1][1]
+        return self._tree.children(node)

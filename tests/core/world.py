@@ -118,6 +118,9 @@ class World:
         children = sum(self.parent(n) == node for n in self.keys)
         return [*self.path(self.parent(node)), (node, children)] if node else []
 
+    def children(self, node):
+        return self.path(node)[-1][1]
+
     def lacks_state(self, node):
         return node != 0 and node not in self.held
 

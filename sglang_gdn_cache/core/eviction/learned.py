@@ -34,6 +34,10 @@ class Learned(Policy):
         super().clear()
         self._log.release_all()
 
+    def tend(self) -> None:
+        self._log.age()
+        super().tend()
+
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         return sum(map(self._log.rate, checkpoint.claims)) * self._density(checkpoint, is_leaf)
 

@@ -54,6 +54,8 @@ class Policy:
         self._tickets = itertools.count(1)
         self._leaves: list[_Entry] = []
         self._inner: list[_Entry] = []
+        self._unranked: dict[Checkpoint, None] = {}
+        """Those whose score has changed since the heaps were last read."""
         self._by_opening: dict[tuple[Checkpoint, int | None], dict[int, Checkpoint]] = {}
 
     def admit(self, visit: Visit, hit: int) -> None:
@@ -89,6 +91,7 @@ class Policy:
     def remove(self, key: int) -> None:
         checkpoint = self.checkpoints.pop(key)
         checkpoint.ticket = 0
+        self._unranked.pop(checkpoint, None)
         above = self._above(checkpoint)
         self._unlink(checkpoint)
         opening = checkpoint.opening if checkpoint.gain >= WINDOW else None
@@ -104,7 +107,7 @@ class Policy:
 
     def clear(self) -> None:
         """Every checkpoint is gone. What has been learned stays."""
-        for index in (self.checkpoints, self._root.children, self._by_opening):
+        for index in (self.checkpoints, self._root.children, self._by_opening, self._unranked):
             index.clear()
         self._leaves, self._inner = [], []
 
@@ -129,6 +132,7 @@ class Policy:
         def is_spare(leaf: Checkpoint) -> bool:
             return not self.protects(leaf.owner) and may_leave(leaf)
 
+        self._rank_all()
         entries = _first(self._leaves, is_spare), not leaves_only and _first(self._inner, may_leave)
         found = [entry for entry in entries if entry]
         if not found and (protected := _first(self._leaves, may_leave)):
@@ -140,6 +144,10 @@ class Policy:
 
     def evicting(self, score: float) -> None:
         """The checkpoint that `cheapest` named, at `score`, is about to leave."""
+
+    def tend(self) -> None:
+        """Do the work that was put off, now that no first token waits for it."""
+        self._rank_all()
 
     def _now(self) -> float:
         return 0.0
@@ -185,15 +193,22 @@ class Policy:
         self._rank(child)
 
     def _rank(self, checkpoint: Checkpoint) -> None:
-        if checkpoint is self._root or len(checkpoint.children) > (0 if checkpoint.kept else 1):
-            checkpoint.ticket = 0
-            return
-        heap = self._inner if checkpoint.children else self._leaves
-        checkpoint.ticket = next(self._tickets)
-        score = self._score(checkpoint, not checkpoint.children)
-        heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
-        if len(heap) > 4 * len(self.checkpoints) + 64:
-            heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
+        if checkpoint is not self._root:
+            self._unranked[checkpoint] = None
+
+    def _rank_all(self) -> None:
+        for checkpoint in self._unranked:
+            if len(checkpoint.children) > (0 if checkpoint.kept else 1):
+                checkpoint.ticket = 0
+                continue
+            heap = self._inner if checkpoint.children else self._leaves
+            checkpoint.ticket = next(self._tickets)
+            score = self._score(checkpoint, not checkpoint.children)
+            heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
+        self._unranked.clear()
+        for heap in self._inner, self._leaves:
+            if len(heap) > 4 * len(self.checkpoints) + 64:
+                heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
 
 
 def _opening(visit: Visit, start: int, depth: int) -> int | None:

@@ -16,7 +16,8 @@ from sglang_gdn_cache.core.prefix import fingerprint
 MAX_CLAIMS = 1 << 16
 WINDOW = 64
 """How many tokens a fingerprint reads."""
-_CELL = 256
+_CELL, _BLOCK = 256, 4096
+_MOST_TICKS_BEHIND = 16
 _ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
 
 
@@ -49,6 +50,7 @@ class Claim:
 
     name: int
     cell: int
+    block: int
     depth: int
     place: Place
     turn: int
@@ -70,10 +72,12 @@ class ReuseLog:
         """`on_change` is told of each claim whose rate has changed."""
         self._on_change = on_change
         self._survival = Survival()
-        self._clock = 0
+        self._clock = self._aged = 0
         self._claims: OrderedDict[int, Claim] = OrderedDict()
         # The depths worth a look-up, by the prefix at the round depth before them.
-        self._cells: dict[int, Counter[int]] = {}
+        self._cells: dict[int, dict[int, int]] = {}
+        # The same at a coarser grain, so that a long prompt looks at few cells.
+        self._blocks: Counter[int] = Counter()
         # Claims reach each age in the order of their birth, so aging needs no scan.
         self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES]
 
@@ -81,7 +85,10 @@ class ReuseLog:
         return self._survival.rate(claim.cohort, claim.age)
 
     def admit(self, visit: Visit) -> None:
-        self._tick()
+        self._clock += 1
+        self._survival.tick()
+        if self._clock - self._aged > _MOST_TICKS_BEHIND:
+            self.age()
         visit.tick = self._clock
         claim = self._deepest(visit)
         if claim is None:
@@ -110,8 +117,11 @@ class ReuseLog:
         cohort = self._survival.cohort(_features(visit, place))
         if claim is None:
             cell = visit.fingerprint(depth // _CELL * _CELL)
-            claim = self._claims[name] = Claim(name, cell, depth, place, visit.turn, cohort)
-            self._cells.setdefault(cell, Counter())[depth] += 1
+            block = visit.fingerprint(depth // _BLOCK * _BLOCK)
+            claim = self._claims[name] = Claim(name, cell, block, depth, place, visit.turn, cohort)
+            depths = self._cells.setdefault(cell, {})
+            depths[depth] = depths.get(depth, 0) + 1
+            self._blocks[block] += 1
         else:
             claim.cohort.leave(claim.age, reused=False)
         if place in _ENDS_A_TURN:
@@ -132,6 +142,9 @@ class ReuseLog:
             del depths[claim.depth]
         if not depths:
             del self._cells[claim.cell]
+        self._blocks[claim.block] -= 1
+        if not self._blocks[claim.block]:
+            del self._blocks[claim.block]
         claim.cohort.leave(claim.age, reused=False)
         claim.life, claim.age, claim.endings = 0, len(AGES) - 1, None
         self._on_change(claim)
@@ -148,9 +161,11 @@ class ReuseLog:
 
     def _deepest(self, visit: Visit) -> Claim | None:
         last = visit.prompt_len - 1
-        for start in range(last // _CELL * _CELL, -1, -_CELL):
-            if depths := self._cells.get(visit.fingerprint(start)):
-                for depth in sorted(depths, reverse=True):
+        for block in range(last // _BLOCK * _BLOCK, -1, -_BLOCK):
+            if visit.fingerprint(block) not in self._blocks:
+                continue
+            for start in reversed(range(block, min(block + _BLOCK, last + 1), _CELL)):
+                for depth in sorted(self._cells.get(visit.fingerprint(start), ()), reverse=True):
                     if depth <= last and (claim := self._claims.get(visit.fingerprint(depth))):
                         return claim
         return None
@@ -163,9 +178,11 @@ class ReuseLog:
         self._aging[0].append((self._clock, claim.life, claim))
         self._on_change(claim)
 
-    def _tick(self) -> None:
-        self._clock += 1
-        self._survival.tick()
+    def age(self) -> None:
+        """Bring every claim's age up to the clock."""
+        if self._aged == self._clock:
+            return
+        self._aged = self._clock
         for age, queue in enumerate(self._aging[:-1]):
             while queue and queue[0][0] + AGES[age + 1] <= self._clock:
                 entry = _, life, claim = queue.popleft()

@@ -210,6 +210,8 @@ class GdnRadixCache(EvictingCache):
 
     def after_launch(self, batch: Batch) -> None:
         self.manager.steps.launched()
+        if batch.forward_mode.is_decode():
+            self.manager.policy.tend()
 
     def before_result(self, batch: Batch) -> None:
         self.overload.clock.tick()

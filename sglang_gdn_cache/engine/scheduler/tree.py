@@ -104,6 +104,9 @@ class RadixTree:
             (each.node_id, each.num_children) for each in self._core.collect_path_info([node])[0]
         ]
 
+    def children(self, node: Node) -> int:
+        return self._core.collect_path_info([node])[0][-1].num_children
+
     def lacks_state(self, node: Node) -> bool:
         return self._core.get_component_device_value(
             node, STATE
