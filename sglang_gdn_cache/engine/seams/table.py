@@ -250,6 +250,7 @@ _ON_BOTH_ROUTES = (
         _ADDER,
         {
             "add_one_req": "(self, req, has_chunked_req, truncation_align_size)",
+            "budget_state": "(self)",
             "batch_is_full_after_rejection": "(self, req)",
             "_state_slots_for_req": "(self, req, *, include_host_hit=)",
         },
