@@ -9,12 +9,12 @@ from sglang_gdn_cache.harness.server import Server
 _MIXED_STEP = "probe: a mixed step"
 
 
-def plugin_env(folder: Path, entry_point: str) -> dict[str, str]:
+def plugin_env(folder: Path, entry_point: str, group: str = "sglang.srt.plugins") -> dict[str, str]:
     """The environment in which SGLang loads "module:function", for a module in reach."""
     info = folder / "gdn_cache_probe-0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gdn-cache-probe\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nprobe = {entry_point}\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\nprobe = {entry_point}\n")
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 

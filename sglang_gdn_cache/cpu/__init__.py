@@ -13,11 +13,25 @@ _DEVICE_PROBES = (
     "is_sail_available",
 )
 
+# Our attention stands in for this back end, which SGLang allows in every mode.
+ATTENTION_BACKEND = "triton"
+
 
 def activate() -> str | None:
     """Name our platform class, or decline: a plugin's platform outranks even CUDA."""
     from sglang.srt import platforms
 
-    if any(getattr(platforms, probe)() for probe in _DEVICE_PROBES):
+    if any(getattr(platforms, probe)() for probe in _DEVICE_PROBES) or _another_activates():
         return None
     return "sglang_gdn_cache.cpu.platform:TorchCpuPlatform"
+
+
+def _another_activates() -> bool:
+    """SGLang stops if two platforms activate, unless SGLANG_PLATFORM has chosen one."""
+    from sglang.srt.environ import envs
+    from sglang.srt.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
+
+    if envs.SGLANG_PLATFORM.get():
+        return False
+    plugins = load_plugins_by_group(PLATFORM_PLUGINS_GROUP).values()
+    return any(other() is not None for other, _ in plugins if other is not activate)

@@ -11,10 +11,7 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from sglang_gdn_cache.cpu import budget
-
-# Our attention stands in for this back end, which SGLang allows in every mode.
-ATTENTION_BACKEND = "triton"
+from sglang_gdn_cache.cpu import ATTENTION_BACKEND, budget
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
