@@ -1,9 +1,8 @@
 """SGLang's entry into the package. It runs in every process of a server, with or without us."""
 
-from typing import Any
-
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams.startup_shapes import BuildContext
 
 
 def register() -> None:
@@ -34,7 +33,7 @@ def _register_extension() -> None:
     register_radix_cache_extension(settings.BACKEND, GdnExtension())
 
 
-def _build_cache(ctx: Any) -> Any:
+def _build_cache(ctx: BuildContext) -> object:
     from sglang_gdn_cache.engine.scheduler.startup import build_cache
 
     return build_cache(ctx)

@@ -5,7 +5,6 @@ The launcher loads it whether or not the cache is on, so the heavy imports wait.
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from sglang.srt.mem_cache.extension import RadixCacheExtension
 
@@ -27,5 +26,5 @@ class GdnExtension(RadixCacheExtension):
 
         return slots_per_request()
 
-    def validate_request(self, obj: Any, input_ids: Sequence[int] | None) -> None:
+    def validate_request(self, obj: object, input_ids: Sequence[int] | None) -> None:
         hints.check_request(obj, input_ids)

@@ -2,20 +2,22 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import ClassVar
 
 from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cache_extra_buffer
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
 
+from sglang_gdn_cache.engine.seams.startup_shapes import Environment, ModelConfig, ServerArgs
+
 
 @dataclass(frozen=True)
 class Launch:
-    given: Any
+    given: ServerArgs
     """The settings as the operator gave them."""
-    args: Any
+    args: ServerArgs
     """The settings with SGLang's decisions so far."""
-    environment = envs
+    environment: ClassVar[Environment] = envs
 
     @property
     def speculation(self) -> str | None:
@@ -28,7 +30,7 @@ class Launch:
         return {getattr(self.args, f"linear_attn_{phase}backend") for phase in phases} - {None}
 
     @property
-    def model(self) -> Any:
+    def model(self) -> ModelConfig:
         return model_config_of(self.args)
 
     @property

@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
 
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.settings import BACKEND, ENABLE_FLAG, Settings
@@ -17,7 +16,7 @@ def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser)
     add_options(parser, with_enable_flag=True)
 
 
-def from_cli_args(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+def from_cli_args(original: Callable[..., object], cls: type, args: argparse.Namespace) -> object:
     read_options(args)
     if getattr(args, "enable_gdn_cache", False):
         args.radix_cache_backend = BACKEND
@@ -72,7 +71,7 @@ def require_supported_sglang() -> None:
         )
 
 
-def _parse(name: str, text: str) -> Any:
+def _parse(name: str, text: str) -> int | str:
     try:
         return settings.parse(name, text)
     except ValueError as error:

@@ -7,12 +7,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolving_view
 
 from sglang_gdn_cache.engine.launch.facts import Launch
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 logger = logging.getLogger(__name__)
 
@@ -242,13 +242,13 @@ MODES = (
 )
 
 
-def in_use(server_args: Any, with_model: bool = True) -> list[Mode]:
+def in_use(server_args: ServerArgs, with_model: bool = True) -> list[Mode]:
     """The modes that a launch uses, as far as SGLang has resolved its settings."""
     launch = Launch(server_args, resolving_view(server_args))
     return [mode for mode in MODES if (with_model or not mode.needs_model) and mode.applies(launch)]
 
 
-def refuse(server_args: Any, with_model: bool = True) -> None:
+def refuse(server_args: ServerArgs, with_model: bool = True) -> None:
     """Raise ValueError, with each cause and remedy, if the launch uses a refused mode."""
     refused = [m for m in in_use(server_args, with_model) if m.support is Support.REFUSED]
     if refused:
@@ -257,7 +257,7 @@ def refuse(server_args: Any, with_model: bool = True) -> None:
         )
 
 
-def warn(server_args: Any) -> None:
+def warn(server_args: ServerArgs) -> None:
     for mode in in_use(server_args):
         if mode.support is Support.SOURCE:
             logger.warning("GDN cache, %s: %s. %s", mode.support, mode.name, mode.note)

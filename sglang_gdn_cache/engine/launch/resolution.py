@@ -1,13 +1,15 @@
 """Our part in SGLang's resolution of its settings, which runs once, in the launcher."""
 
 from collections.abc import Callable
-from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import limits, modes, settings
 from sglang_gdn_cache.engine.launch.flags import require_supported_sglang
+from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
+
+Step = Callable[[ServerArgs], None]
 
 # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
 _STRATEGY = {"mamba_radix_cache_strategy": "extra_buffer"}
@@ -22,8 +24,9 @@ _BEFORE_THE_MODEL = {
 REQUIRED = _STRATEGY | _BEFORE_THE_MODEL
 
 
-def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
-    ours = resolving_view(server_args).radix_cache_backend == settings.BACKEND
+def before_the_model(server_args: ServerArgs, previous: Step) -> None:
+    args: ServerArgs = resolving_view(server_args)
+    ours = args.radix_cache_backend == settings.BACKEND
     settings.set_enabled(ours)
     if ours:
         require_supported_sglang()
@@ -31,13 +34,11 @@ def before_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
         modes.refuse(server_args, with_model=False)
         seams.require_match()
         seams.install()
-        declare_resolution(
-            server_args, "sglang-gdn-cache", **_required(resolving_view(server_args))
-        )
+        declare_resolution(server_args, "sglang-gdn-cache", **_required(args))
     previous(server_args)
 
 
-def with_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
+def with_the_model(server_args: ServerArgs, previous: Step) -> None:
     if settings.enabled():
         modes.refuse(server_args)
     previous(server_args)
@@ -46,7 +47,7 @@ def with_the_model(server_args: Any, previous: Callable[[Any], None]) -> None:
         declare_resolution(server_args, "sglang-gdn-cache", **_STRATEGY)
 
 
-def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
+def at_the_end(server_args: ServerArgs, previous: Step) -> None:
     previous(server_args)
     if settings.enabled():
         modes.refuse(server_args)
@@ -54,8 +55,8 @@ def at_the_end(server_args: Any, previous: Callable[[Any], None]) -> None:
         modes.warn(server_args)
 
 
-def _required(args: Any) -> dict[str, Any]:
-    required: dict[str, Any] = dict(_BEFORE_THE_MODEL)
+def _required(args: ServerArgs) -> dict[str, object]:
+    required: dict[str, object] = dict(_BEFORE_THE_MODEL)
     if args.speculative_algorithm is not None:
         # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
         del required["disable_mamba_decode_tracking"]

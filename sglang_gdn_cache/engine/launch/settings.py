@@ -7,14 +7,16 @@ subprocesses in an environment variable. That is also how the Python `Engine` ta
 import functools
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TypeVar
 
 BACKEND = "gdn"
 ENABLE_FLAG = "--enable-gdn-cache"
 ENABLED_VARIABLE = "SGLANG_GDN_CACHE_ACTIVE"
 
+_T = TypeVar("_T", int, str)
 
-def _option(default: Any, text: str, **limits: Any) -> Any:
+
+def _option(default: _T, text: str, **limits: object) -> _T:
     return field(default=default, metadata={"help": text, **limits})
 
 
@@ -69,7 +71,8 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         given = ((option.name, os.environ.get(variable_of(option.name))) for option in fields(cls))
-        return cls(**{name: parse(name, text) for name, text in given if text is not None})
+        values = {name: parse(name, text) for name, text in given if text is not None}
+        return cls(**values)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -86,7 +89,7 @@ def variable_of(name: str) -> str:
     return "SGLANG_GDN_CACHE_" + name.upper()
 
 
-def parse(name: str, text: str) -> Any:
+def parse(name: str, text: str) -> int | str:
     """The value of option `name`. Raises ValueError, naming the flag, on a bad one."""
     limits = Settings.__dataclass_fields__[name].metadata
     if "choices" in limits:

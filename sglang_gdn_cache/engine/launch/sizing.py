@@ -5,11 +5,13 @@ from collections.abc import Callable
 from sglang.srt.runtime_context import get_server_args
 
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 
 def slots_per_request() -> int:
     """A request holds one slot. Left to choose, we keep as many again for checkpoints."""
-    return 2 if get_server_args().max_running_requests is None else 1
+    args: ServerArgs = get_server_args()
+    return 2 if args.max_running_requests is None else 1
 
 
 def in_place_of_stocks(original: Callable[[object], int], sizer: object) -> int:

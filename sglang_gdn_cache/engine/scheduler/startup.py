@@ -1,7 +1,7 @@
 """Building the cache inside a scheduler process."""
 
 import logging
-from typing import Any
+from typing import cast
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.runtime_context import get_model, get_serving
@@ -15,15 +15,21 @@ from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.engine.scheduler.usage import Pools
+from sglang_gdn_cache.engine.seams.startup_shapes import (
+    BuildContext,
+    HybridAllocator,
+    LinearKernels,
+    StateStorage,
+)
 from sglang_gdn_cache.kernels import Restorer
 
 logger = logging.getLogger(__name__)
 
 
-def build_cache(ctx: Any) -> GdnRadixCache:
+def build_cache(ctx: BuildContext) -> GdnRadixCache:
     """The factory behind `--radix-cache-backend gdn`."""
     _check_hooks()
-    allocator = ctx.params.token_to_kv_pool_allocator
+    allocator = cast(HybridAllocator, ctx.params.token_to_kv_pool_allocator)
     if not ctx.is_hybrid_ssm:
         raise ValueError(f"This model has no linear-attention layers. Drop {ENABLE_FLAG}.")
     slots = allocator.state_slots.schedulable_available_size()
@@ -58,7 +64,8 @@ def _describe_prefill(cause: str | None) -> str:
     if cause is not None:
         how = f"a forward saves once, on a grid, and is cut to save more, since {cause}"
     # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
-    if (kernels := get_model().linear_attn_backends) is not None:
+    kernels: LinearKernels | None = get_model().linear_attn_backends
+    if kernels is not None:
         how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"
     return f"{how}."
 
@@ -83,7 +90,7 @@ def _check_hooks() -> None:
         )
 
 
-def _check_pool(state: Any, slots: int) -> None:
+def _check_pool(state: StateStorage, slots: int) -> None:
     if slots < LEAST_SLOTS:
         raise ValueError(
             f"{ENABLE_FLAG} needs at least {LEAST_SLOTS} state slots, one for a request and one "

@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Callable
 
+from sglang_gdn_cache.engine.seams import startup_shapes  # noqa: F401 (adds to SHAPES)
 from sglang_gdn_cache.engine.seams.route import locate, patched
 from sglang_gdn_cache.engine.seams.shapes import SHAPES
 from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, SEAMS
@@ -87,8 +88,8 @@ def signature_of(function: Callable[..., object]) -> str:
     return str(inspect.Signature(bare)).replace("=None", "=")
 
 
-def _has_field(owner: type, name: str) -> bool:
-    return any(
+def _has_field(owner: object, name: str) -> bool:
+    return isinstance(owner, type) and any(
         name in vars(cls)
         or name in vars(cls).get("__annotations__", ())
         or any(_assigns(member, name) for member in vars(cls).values())

@@ -5,11 +5,10 @@ import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from sglang_gdn_cache.engine.seams.table import EXTENSION_MODULE, SEAMS, Seam
 
-_wrappers: dict[Seam, Callable[..., Any]] = {}
+_wrappers: dict[Seam, Callable[..., object]] = {}
 
 
 @functools.cache
@@ -39,7 +38,7 @@ def not_in_force(seams: Iterable[Seam] = SEAMS) -> list[Seam]:
     return [seam for seam in _to_wrap(seams) if not _in_force(seam)]
 
 
-def locate(target: str) -> tuple[Any, str]:
+def locate(target: str) -> tuple[object, str]:
     """The module or class that holds `target`, and its name there."""
     path, _, name = target.rpartition(".")
     return pkgutil.resolve_name(path), name
@@ -64,9 +63,9 @@ def _replaced_by_a_plugin(seam: Seam) -> bool:
     return any(kind is HookType.REPLACE for kind, *_ in HookRegistry._hooks.get(seam.target, ()))
 
 
-def _wrap(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(original: Callable[..., object], hook: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         return hook(original, *args, **kwargs)
 
     return wrapper
