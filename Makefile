@@ -10,7 +10,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 # The tests judge a small fp32 model, which is served on the CPU. See gpu-check.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 
-.PHONY: install demo test test-all lint soak gpu-check
+.PHONY: install demo test test-quick test-all lint soak gpu-check
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ demo: install
 
 test: install
 	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) -m 'not (live or slow or heavy or gpu)'
 
 test-all: install
 	$(PYTEST) -m ''
