@@ -13,6 +13,7 @@ import torch
 from sglang.srt.platforms.interface import reject_out_of_tree_path
 
 from sglang_gdn_cache.cpu import (
+    ATTENTION_BACKEND,
     budget,
     conv,
     delta_rule,
@@ -22,7 +23,6 @@ from sglang_gdn_cache.cpu import (
     pages,
     state_copies,
 )
-from sglang_gdn_cache.cpu.platform import ATTENTION_BACKEND
 
 # About 2,000 states and 250,000 tokens of the small models.
 _MIN_POOL_MB = 256

@@ -27,7 +27,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from sglang_gdn_cache.kernels import CLEAR, Restorer
-from sglang_gdn_cache.kernels.reference import restore_reference
+from testbed.restore import restore_reference
 
 LAYERS, SLOTS, HEADS, K, V = [0, 1, 2], 8, 2, 16, 32
 CHANNELS = HEADS * (2 * K + V)

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from sglang_gdn_cache.kernels import CLEAR, Restorer
-from sglang_gdn_cache.kernels.reference import restore_reference
+from testbed.restore import restore_reference
 from tests.kernels import pools
 from tests.kernels.pools import LAYOUTS, ids
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from sglang_gdn_cache.kernels import CLEAR
-from sglang_gdn_cache.kernels.reference import restore_reference
+from testbed.restore import restore_reference
 
 LAYERS, SLOTS = 3, 8
 GUARD_BYTES = 256

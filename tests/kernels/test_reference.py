@@ -1,7 +1,7 @@
 import torch
 
 from sglang_gdn_cache.kernels import CLEAR
-from sglang_gdn_cache.kernels.reference import restore_reference
+from testbed.restore import restore_reference
 from tests.kernels.pools import poison
 
 

@@ -104,7 +104,7 @@ def test_the_kernels_import_with_torch_and_triton_alone():
     script = """
 import sys, torch, triton, triton.language
 before = set(sys.modules)
-import sglang_gdn_cache.kernels.reference
+import sglang_gdn_cache.kernels.triton_copy
 print(*sorted({name.split(".")[0] for name in set(sys.modules) - before}))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

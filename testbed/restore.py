@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .layout import CLEAR
+from sglang_gdn_cache.kernels import CLEAR
 
 
 def restore_reference(
