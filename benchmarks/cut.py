@@ -1,7 +1,7 @@
-"""What a cut costs: the time of one more forward, in tokens of prefill, on a live server.
+"""What one more checkpoint inside a prefill costs on a live server: by segments, and by a cut.
 
-A cut pays at its first hit if its checkpoint saves more tokens than this, so the figure is the
-least sensible --gdn-cache-split-tokens. Flags after `--` go to the server.
+A cut pays at its first hit if its checkpoint saves more tokens than it costs, so its figure is
+the least sensible --gdn-cache-split-tokens. Flags after `--` go to the server.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import random
 import statistics
 import time
+from dataclasses import replace
 
 from tabulate import tabulate
 from tqdm import trange
@@ -22,7 +23,11 @@ from sglang_gdn_cache.harness.server import Server, ServerError
 LENGTH = 1024
 # Off the snapshot grid, so that a hint here takes a cut.
 DEPTH = 500
-KINDS = ("whole", "cut", "hit")
+KINDS = ("whole", "hinted", "hit")
+WAYS = {
+    "segments": OURS,
+    "cut": replace(OURS, env={"SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND": "1"}),
+}
 
 
 def timed(server: Server, prompt: list[int], **sampling) -> tuple[float, int]:
@@ -33,39 +38,40 @@ def timed(server: Server, prompt: list[int], **sampling) -> tuple[float, int]:
 
 def one_round(server: Server, rng: random.Random) -> dict[str, float]:
     server.flush()
-    whole, cut, other = (random_tokens(rng, LENGTH) for _ in range(3))
+    whole, hinted, other = (random_tokens(rng, LENGTH) for _ in range(3))
     hint = {"custom_params": {"gdn_checkpoints": [DEPTH]}}
-    cold = [("whole", whole, {}), ("cut", cut, hint)]
+    cold = [("whole", whole, {}), ("hinted", hinted, hint)]
     times = {kind: timed(server, prompt, **more)[0] for kind, prompt, more in rng.sample(cold, 2)}
-    times["hit"], cached = timed(server, cut[:DEPTH] + other[DEPTH:])
+    times["hit"], cached = timed(server, hinted[:DEPTH] + other[DEPTH:])
     if not cached:
-        raise ServerError("The cut left no checkpoint.")
-    extra, saved = times["cut"] - times["whole"], times["whole"] - times["hit"]
+        raise ServerError("The hint left no checkpoint.")
+    extra, saved = times["hinted"] - times["whole"], times["whole"] - times["hit"]
     return times | {"extra": extra, "saved_per_token": saved / cached}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--model-path", help="default: the small model, on the CPU")
+    parser.add_argument("--model-path", help="default: the wide generated model, on the CPU")
     parser.add_argument("--rounds", type=positive, default=100)
     parser.add_argument("flags", nargs="*", help="for the server, after --")
     args = parser.parse_args()
 
     rng = random.Random(0)
-    with (
-        workspace() as folder,
-        OURS.server(args.model_path or small_model(folder), *args.flags) as server,
-    ):
-        one_round(server, rng)
-        rounds = [one_round(server, rng) for _ in trange(args.rounds, disable=None)]
-    median = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
-    result = {f"{kind}_ms": median[kind] for kind in KINDS}
-    result["break_even_tokens"] = median["extra"] / median["saved_per_token"]
+    with workspace() as folder:
+        model = args.model_path or small_model(folder, "qwen3_5_wide")
+        results = []
+        for way, contestant in WAYS.items():
+            with contestant.server(model, *args.flags) as server:
+                one_round(server, rng)
+                rounds = [one_round(server, rng) for _ in trange(args.rounds, disable=None)]
+            median = {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+            results.append({"way": way} | {f"{kind}_ms": median[kind] for kind in KINDS})
+            results[-1]["break_even_tokens"] = median["extra"] / median["saved_per_token"]
     if args.json:
-        print(json.dumps(result, indent=2))
+        print(json.dumps(results, indent=2))
     else:
-        print(tabulate([result], "keys", "github", floatfmt=".1f"))
+        print(tabulate(results, "keys", "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

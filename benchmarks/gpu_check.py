@@ -74,7 +74,7 @@ def server_parity() -> bool:
 
     # The servers size their pools by the memory that is free.
     torch.cuda.empty_cache()
-    return passes("tests/live/test_parity.py")
+    return passes("-s", "tests/live/test_half_precision.py")
 
 
 def main() -> int:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 LEAST_REPEATED = 96
 """Less repetition than this, in tokens, is a template's boilerplate."""
+_MOST_READ = 1 << 15
 # Over one hash for each token: 12 of them, and on to the first small one, or to 64 in all.
 _PASSAGE = re.compile(rb".{12}[\x10-\xff]{0,51}+.", re.DOTALL)
 _SHUFFLES = [bytes(random.Random(seed).sample(range(256), 256)) for seed in range(3)]
@@ -52,14 +53,14 @@ class Repeats:
         self._older: dict[int, _Passage] = {}
 
     def observe(self, tokens: "array[int]", namespace: Hashable, known: int) -> Repeat:
-        """Compare a prompt with those of its namespace, past its first `known` tokens."""
+        """Compare a prompt with those of its namespace, for a stretch past its first `known` tokens."""
         if len(tokens) - known < LEAST_REPEATED:
             return Repeat(known)
         # A prompt has thousands of passages, so only those seen before are handled in Python.
         with memoryview(tokens) as view:
             ladder = _ladder(view)
             rung = bisect_right(_RUNGS, known) - 1
-            passages = _passages(view[known:])
+            passages = _passages(view[known : known + _MOST_READ])
             cuts = list(accumulate(map(len, passages), initial=known))
             prefixes = [zlib.crc32(view[_RUNGS[rung] : known], ladder[rung])]
             texts = map(view.__getitem__, map(slice, cuts, cuts[1:]))

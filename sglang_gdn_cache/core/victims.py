@@ -94,9 +94,9 @@ class Victims:
         victim = self.policy.cheapest(may_leave, leaves_only=not lacks_slot)
         if victim is None:
             return False
-        score, checkpoint = victim
-        self.policy.evicting(score)
-        checkpoint = self._favours.in_place_of(checkpoint, may_leave)
+        score, named = victim
+        if (checkpoint := self._favours.in_place_of(named, may_leave)) is named:
+            self.policy.evicting(score)
         if self._may_evict_leaf(checkpoint):
             parent = self._tree.parent(checkpoint.key)
             self._tree.evict_leaf(checkpoint.key)

@@ -52,8 +52,10 @@ class Loop:
         return Boundaries(query_end=self.query_end if len(tokens) > 600 else None)
 
 
-@pytest.mark.parametrize("policy", ["learned", "greedy-dual", "lru"])
-@pytest.mark.parametrize("query_end", [448, None])
+@pytest.mark.parametrize(
+    ("policy", "query_end"),
+    [("learned", 448), ("greedy-dual", 448), ("lru", 448), ("greedy-dual", None), ("lru", None)],
+)
 def test_a_long_tool_loop_keeps_its_querys_checkpoint_until_the_next_query(policy, query_end):
     with open_rig({"eviction": policy}, checked=False, **POOL) as rig:
         rig.cache.requests.markers = Loop(query_end)

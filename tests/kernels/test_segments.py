@@ -1,5 +1,10 @@
 """Snapshots in segments against whole scans of each prefix, with the CPU's kernels."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,3 +37,16 @@ def test_a_window_holds_the_inputs_before_its_depth_even_those_of_an_earlier_for
 def test_a_depth_that_is_not_inside_its_row_is_refused(ends):
     with pytest.raises(ValueError, match="cannot take"):
         Segments([9], ends, torch.arange(len(ends)))
+
+
+@pytest.mark.slow
+def test_segments_hold_over_sglangs_own_scan_in_the_triton_interpreter():
+    # Triton reads the variable as kernels are defined, so this takes a process of its own.
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.interpreted"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr

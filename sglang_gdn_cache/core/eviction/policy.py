@@ -194,6 +194,7 @@ class Policy:
 
     def _rank(self, checkpoint: Checkpoint) -> None:
         if checkpoint is not self._root:
+            self._unranked.pop(checkpoint, None)  # Ties go by this order.
             self._unranked[checkpoint] = None
 
     def _rank_all(self) -> None:

@@ -17,7 +17,8 @@ MAX_CLAIMS = 1 << 16
 WINDOW = 64
 """How many tokens a fingerprint reads."""
 _CELL, _BLOCK = 256, 4096
-_MOST_TICKS_BEHIND = 16
+# Claims are aged for this many ticks at once: where there is time, and in any case.
+_AGING_TICKS, _MOST_TICKS_BEHIND = 8, 16
 _ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
 
 
@@ -179,8 +180,8 @@ class ReuseLog:
         self._on_change(claim)
 
     def age(self) -> None:
-        """Bring every claim's age up to the clock."""
-        if self._aged == self._clock:
+        """Bring every claim's age up to the clock, if enough ticks have passed."""
+        if self._clock - self._aged < _AGING_TICKS:
             return
         self._aged = self._clock
         for age, queue in enumerate(self._aging[:-1]):

@@ -21,6 +21,8 @@ class PoolAllocator:
         self._cache, self._requests = cache, requests
         self._pools = cache.token_to_kv_pool_allocator
         self._slots = self._pools.state_slots
+        # Evictions are cheaper together, and this leaves at most 0.4% of the pool idle.
+        self._evicted_at_once = max(1, min(self._slots.size // 256, 16))
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
 
@@ -50,7 +52,7 @@ class PoolAllocator:
     def take(self) -> SlotId | None:
         index = self._slots.alloc(1)
         if index is None:
-            self._cache.evict_for_alloc(KVDemand(state_slots=1))
+            self._cache.evict_for_alloc(KVDemand(state_slots=self._evicted_at_once))
             index = self._slots.alloc(1)
         return None if index is None else self.id_of(index)
 

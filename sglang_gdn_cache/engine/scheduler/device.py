@@ -75,20 +75,32 @@ class StateDevice:
         kvs = [self._running[fill.request].kv for fill in fills]
         lives = [self._indices[fill.live] for fill in fills]
         sources = [self._indices[fill.source] for fill in fills if fill.source is not None]
-        for kv, live in zip(kvs, lives, strict=True):
-            kv.mamba_pool_idx = live[0]
         self.fences.before_copy(plan.source_writer, plan.destination_writer)
         if self.transfers is not None:
             hits = fills[: len(sources)]
             self.transfers.before_fill(self._running[hit.request].last_node for hit in hits)
-        ids = torch.cat(lives + sources)
-        rows = self._to_device([kv.req_pool_idx for kv in kvs], torch.int64)
         # After the fence: the forward of a promoted row finds its old slot through this table.
-        self._table.req_index_to_mamba_index_mapping[rows] = ids[: len(fills)].to(torch.int32)
+        self._repoint(kvs, lives)
         if self.restorer is not None:
-            physical = self._physical(ids)
-            clears = physical.new_full((len(fills) - len(sources),), CLEAR)
-            self.restorer(torch.cat([physical[len(fills) :], clears]), physical[: len(fills)])
+            physical = self._physical(torch.cat(lives + sources))
+            if clears := len(fills) - len(sources):
+                physical = torch.nn.functional.pad(physical, (0, clears), value=CLEAR)
+            destinations, origins = physical.chunk(2)
+            self.restorer(origins, destinations)
+
+    def _repoint(self, kvs: Sequence[ReqKv], lives: Sequence[torch.Tensor]) -> None:
+        """SGLang has pointed a new row at its slot. A promoted one has a replacement."""
+        moved = [
+            (kv, live)
+            for kv, live in zip(kvs, lives, strict=True)
+            if kv.mamba_pool_idx is None or kv.mamba_pool_idx.data_ptr() != live.data_ptr()
+        ]
+        if moved:
+            for kv, live in moved:
+                kv.mamba_pool_idx = live[0]
+            rows = self._to_device([kv.req_pool_idx for kv, _ in moved], torch.int64)
+            ids = torch.cat([live for _, live in moved]).to(torch.int32)
+            self._table.req_index_to_mamba_index_mapping[rows] = ids
 
     def _copy(self, copies: Sequence[Copy]) -> None:
         if self.restorer is None:
