@@ -1,18 +1,41 @@
-"""What a patched SGLang asks of the back end outside its cache. A stock one cannot import this.
+"""What a patched SGLang asks of us outside the cache object. Stock cannot import this module.
 
 The launcher loads it whether or not the cache is on, so the heavy imports wait.
 """
 
-import argparse
-from collections.abc import Sequence
+from __future__ import annotations
 
-from sglang.srt.mem_cache.extension import RadixCacheExtension
+import argparse
+import contextlib
+import pkgutil
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from sglang_gdn_cache.engine.frontend import hints
 from sglang_gdn_cache.engine.launch import flags
+from sglang_gdn_cache.engine.seams.points import EXTENSION_MODULE, POINTS
+
+if TYPE_CHECKING:
+    from fastapi.routing import APIRoute
+    from starlette.requests import Request
+    from starlette.types import Receive, Scope, Send
+    from torch import Tensor
+
+    from sglang_gdn_cache.engine.frontend.generation import Outputs
+    from sglang_gdn_cache.engine.scheduler.snapshots import Scanned
+    from sglang_gdn_cache.engine.seams.client_shapes import Generation, TokenizerManager
+    from sglang_gdn_cache.engine.seams.shapes import ForwardBatch, GdnBackend, LinearLayer
 
 
-class GdnExtension(RadixCacheExtension):
+def _interfaces() -> Iterator[type]:
+    """With part of the series the plugin still loads, so that start-up can say what is missing."""
+    for owner in dict.fromkeys(point.rpartition(".")[0] for point in POINTS):
+        if owner.startswith(EXTENSION_MODULE):
+            with contextlib.suppress(ImportError, AttributeError):
+                yield pkgutil.resolve_name(owner)
+
+
+class GdnExtension(*_interfaces()):  # type: ignore[misc]
     exact_state_snapshots = True
 
     def add_cli_args(self, parser: argparse.ArgumentParser) -> None:
@@ -26,5 +49,49 @@ class GdnExtension(RadixCacheExtension):
 
         return slots_per_request()
 
-    def validate_request(self, obj: object, input_ids: Sequence[int] | None) -> None:
+    def before_prefill_conv(
+        self,
+        backend: GdnBackend,
+        layer: LinearLayer,
+        forward_batch: ForwardBatch,
+        mixed_qkv: Tensor,
+    ) -> None:
+        from sglang_gdn_cache.engine.scheduler import snapshots
+
+        snapshots.before_conv(backend, layer, forward_batch, mixed_qkv)
+
+    def prefill_scan(self, extend: Callable[..., Scanned], **kwargs: Tensor) -> Scanned:
+        from sglang_gdn_cache.engine.scheduler import snapshots
+
+        return snapshots.scan(extend, **kwargs)
+
+    def generate_request(
+        self,
+        generate: Callable[..., Outputs],
+        manager: TokenizerManager,
+        obj: object,
+        request: Request | None,
+    ) -> Outputs:
+        from sglang_gdn_cache.engine.frontend import generation
+
+        return generation.generate_request(generate, manager, obj, request)
+
+    def validate_request(self, obj: Generation, input_ids: Sequence[int] | None) -> None:
         hints.check_request(obj, input_ids)
+
+    async def handle_route(
+        self,
+        handle: Callable[..., Awaitable[None]],
+        route: APIRoute,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        from sglang_gdn_cache.engine.frontend import routes
+
+        await routes.handle(handle, route, scope, receive, send)
+
+    def read_body(self, request: Request, body: object) -> None:
+        from sglang_gdn_cache.engine.frontend import routes
+
+        routes.note_body(request, body)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from typing import Any
 
 from sglang.srt.managers.io_struct import GenerateReqInput
 from starlette.requests import Request
@@ -13,6 +12,7 @@ from sglang_gdn_cache.engine.frontend.exchange import SCOPE_KEY, Api, Exchange
 from sglang_gdn_cache.engine.frontend.marks import Json, Mark
 from sglang_gdn_cache.engine.frontend.report import KEY
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams.client_shapes import Generation, TokenizerManager
 
 Outputs = AsyncGenerator[Json | list[Json], None]
 
@@ -21,7 +21,10 @@ _affinity = keys.Affinity()
 
 
 def generate_request(
-    original: Callable[..., Outputs], manager: Any, obj: object, request: Request | None = None
+    original: Callable[..., Outputs],
+    manager: TokenizerManager,
+    obj: object,
+    request: Request | None = None,
 ) -> Outputs:
     if not settings.enabled() or not isinstance(obj, GenerateReqInput):
         return original(manager, obj, request)
@@ -29,7 +32,10 @@ def generate_request(
 
 
 async def _generate(
-    original: Callable[..., Outputs], manager: Any, obj: GenerateReqInput, request: Request | None
+    original: Callable[..., Outputs],
+    manager: TokenizerManager,
+    obj: Generation,
+    request: Request | None,
 ) -> Outputs:
     exchange: Exchange | None = request.scope.get(SCOPE_KEY) if request else None
     async with contextlib.AsyncExitStack() as stack:
@@ -55,7 +61,7 @@ async def _generate(
             yield output
 
 
-async def _apply_marks(exchange: Exchange, obj: GenerateReqInput, request: Request) -> None:
+async def _apply_marks(exchange: Exchange, obj: Generation, request: Request) -> None:
     api, body = exchange.api, exchange.body
     if api in _OPENAI and marks.cache_options(body).get("prewarm"):
         exchange.only_warms = True
@@ -79,7 +85,7 @@ def _marks_of(api: Api, body: Json) -> list[Mark]:
 
 
 def _apply_key(
-    exchange: Exchange, obj: GenerateReqInput, ranks: int, stack: contextlib.AsyncExitStack
+    exchange: Exchange, obj: Generation, ranks: int, stack: contextlib.AsyncExitStack
 ) -> None:
     if exchange.api in _OPENAI and (key := keys.key_of(exchange.body)):
         if settings.current().keys == "separate":

@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Callable, Sequence, Sized
-from typing import Any
 
 from sglang_gdn_cache.core.favours import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend import prompts
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams.client_shapes import Generation, Json
+from sglang_gdn_cache.engine.seams.shapes import Req
 
 # A key of `custom_params`, which /generate, the OpenAI routes and Engine all carry to the Req.
 FIELD = "gdn_checkpoints"
@@ -15,12 +16,12 @@ MAX_HINTS = 4
 _TTLS = "gdn_ttls"
 
 
-def positions_of(req: Any) -> tuple[int, ...]:
+def positions_of(req: Req) -> tuple[int, ...]:
     """The depths that the client named, in rising order."""
     return tuple(sorted(ttls_of(req)))
 
 
-def ttls_of(req: Any) -> dict[int, int]:
+def ttls_of(req: Req) -> dict[int, int]:
     """The lifetime that the client asks for, by depth.
 
     This runs in the scheduler, so it never raises: it leaves out a hint that does not fit,
@@ -28,7 +29,7 @@ def ttls_of(req: Any) -> dict[int, int]:
     """
     params = req.sampling_params.custom_params
     hints = _hints_in(params)
-    if not isinstance(hints, list):
+    if not isinstance(hints, list) or not isinstance(params, dict):
         return {}
     ttls = params.get(_TTLS)
     if not isinstance(ttls, list) or len(ttls) != len(hints):
@@ -40,7 +41,7 @@ def ttls_of(req: Any) -> dict[int, int]:
     return found
 
 
-def add(sampling_params: dict[str, Any], marks: Sequence[tuple[int, int]]) -> None:
+def add(sampling_params: Json, marks: Sequence[tuple[int, int]]) -> None:
     """Add the hint and ttl of the latest `marks`, as far as the request's own hints leave room."""
     params = sampling_params.get("custom_params") or {}
     own = params.get(FIELD) or []
@@ -68,7 +69,7 @@ def check(hints: object, prompt_len: int) -> None:
             )
 
 
-def check_request(obj: Any, input_ids: Sized | None) -> None:
+def check_request(obj: Generation, input_ids: Sized | None) -> None:
     """Refuse a bad hint in the tokenizer manager, where a `ValueError` becomes a 400."""
     if input_ids is None:
         return
@@ -79,7 +80,11 @@ def check_request(obj: Any, input_ids: Sized | None) -> None:
 
 
 def validate_request(
-    original: Callable[..., None], manager: Any, obj: Any, input_ids: Sized | None, **kwargs: Any
+    original: Callable[..., None],
+    manager: object,
+    obj: Generation,
+    input_ids: Sized | None,
+    **kwargs: object,
 ) -> None:
     if settings.enabled():
         check_request(obj, input_ids)

@@ -132,7 +132,7 @@ def _is_reply(message: Json) -> bool:
     return message.get("role") == "assistant" or message.get("type") == "function_call"
 
 
-def _has_image(value: Any) -> bool:
+def _has_image(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_has_image, value))
     return isinstance(value, dict) and (

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sglang_gdn_cache.core.placement import Boundaries
+from sglang_gdn_cache.engine.seams.client_shapes import Json, Tokenizer
 
 logger = logging.getLogger(__name__)
 
 Tokens = tuple[int, ...]
-Message = tuple[str, str] | dict[str, Any]
+Message = tuple[str, str] | Json
 """A role and a content, or a message in full."""
 
 # A probe's contents. No template holds them, and trimming leaves them whole.
@@ -45,7 +46,7 @@ class Markers:
     """
 
     @classmethod
-    def learn(cls, tokenizer: Any, override: str | None = None) -> Self:
+    def learn(cls, tokenizer: Tokenizer | None, override: str | None = None) -> Self:
         """Read the markers off rendered probes. Without a usable template they find nothing.
 
         `override` is the server's --chat-template. Only a Jinja file can be rendered here.
@@ -131,7 +132,7 @@ def _begins(ids: NDArray[np.int64], opener: Tokens) -> bool:
 class _Probe:
     """Renders short chats, and takes the markers from the text between their contents."""
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, template: str | None) -> None:
         if tokenizer is None or not (template or getattr(tokenizer, "chat_template", None)):
             raise ValueError("the server has no tokenizer with a chat template")
         self._tokenizer, self._template = tokenizer, template

@@ -6,12 +6,12 @@ passed SGLang's validation, so its shape is otherwise right.
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sglang_gdn_cache.core.favours import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend.hints import MAX_HINTS
+from sglang_gdn_cache.engine.seams.client_shapes import Json as Json
 
-Json = dict[str, Any]
 Path = tuple[str | int, ...]
 """The keys from a body to a tool or block, such as `("messages", 2, "content", 0)`."""
 

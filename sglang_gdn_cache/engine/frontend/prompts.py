@@ -2,20 +2,11 @@
 
 import reprlib
 from collections.abc import Iterator, Sized
-from typing import Protocol
+
+from sglang_gdn_cache.engine.seams.client_shapes import Generation
 
 
-class Prompts(Protocol):
-    """SGLang's `GenerateReqInput`, before it is normalised."""
-
-    text: object
-    input_ids: object
-    session_params: object
-
-    def contains_mm_input(self) -> bool: ...
-
-
-def check(request: Prompts, vocabulary: int) -> None:
+def check(request: Generation, vocabulary: int) -> None:
     """Raise a `ValueError` that names the first bad prompt. No part of its batch has run."""
     continues = _continues(request)
     for name, text in _each(request.text, str):
@@ -27,13 +18,13 @@ def check(request: Prompts, vocabulary: int) -> None:
         _check_ids(name, ids, vocabulary)
 
 
-def check_tokenized(request: Prompts, input_ids: Sized) -> None:
+def check_tokenized(request: Generation, input_ids: Sized) -> None:
     """A tokenizer, or an image's processor, may yet have made nothing of a text."""
     if not len(input_ids) and not _continues(request):
         raise ValueError("The prompt has no tokens. Send at least one.")
 
 
-def _continues(request: Prompts) -> bool:
+def _continues(request: Generation) -> bool:
     """Whether a session's history supplies tokens of its own."""
     session = getattr(request, "session_params", None)
     return isinstance(session, dict) and bool(session.get("id"))

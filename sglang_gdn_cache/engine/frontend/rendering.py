@@ -3,8 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, ResponsesRequest
@@ -13,6 +12,13 @@ from starlette.datastructures import State
 from sglang_gdn_cache.engine.frontend.exchange import Api
 from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths
 from sglang_gdn_cache.engine.frontend.marks import Json, Mark, Path, content_key, dotted
+from sglang_gdn_cache.engine.seams import backport
+from sglang_gdn_cache.engine.seams.client_shapes import (
+    ChatServing,
+    MessagesServing,
+    Prompt,
+    ResponsesServing,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +27,7 @@ def hints_for(api: Api, body: Json, marks: Sequence[Mark], app: State) -> list[t
     """The hint and the ttl of each mark that can be placed."""
     paths = [mark.path for mark in marks]
     if api is Api.RESPONSES:
-        body, paths = _as_chat(body), [_as_chat_path(path) for path in paths]
+        body, paths = _chat_body(body), [_as_chat_path(path) for path in paths]
     serving = getattr(app, _SERVINGS[api])
     try:
         hints = _depths(api, serving).hints(body, paths)
@@ -43,43 +49,60 @@ _SERVINGS = {
 
 
 @functools.cache
-def _depths(api: Api, serving: Any) -> MarkDepths:
+def _depths(api: Api, serving: object) -> MarkDepths:
     """One for each route, so that it remembers that route's tools and system prompts."""
-    tokenize = {Api.MESSAGES: _messages, Api.CHAT: _chat, Api.RESPONSES: _responses}[api]
-    return MarkDepths(functools.partial(tokenize, serving))
+    return MarkDepths(functools.partial(_TOKENIZERS[api], serving))
 
 
-def _messages(serving: Any, body: Json) -> Sequence[int]:
-    request = serving._convert_to_chat_completion_request(AnthropicMessagesRequest(**body))
-    return _render(serving.openai_serving_chat, request)
+def _messages(serving: MessagesServing, body: Json) -> Sequence[int]:
+    chat = serving.openai_serving_chat
+    return _ids(chat, render_chat(chat, as_chat(serving, AnthropicMessagesRequest(**body))))
 
 
-def _chat(serving: Any, body: Json) -> Sequence[int]:
-    return _render(serving, ChatCompletionRequest(**body))
+def _chat(serving: ChatServing, body: Json) -> Sequence[int]:
+    return _ids(serving, render_chat(serving, ChatCompletionRequest(**body)))
 
 
-def _render(chat: Any, request: ChatCompletionRequest) -> Sequence[int]:
-    internal, _ = chat._convert_to_internal_request(request)
-    return _ids(chat, internal.input_ids or internal.text)
-
-
-def _responses(serving: Any, body: Json) -> Sequence[int]:
+def _responses(serving: ResponsesServing, body: Json) -> Sequence[int]:
     items = [
         _renamed(item, "content", "output") if item.get("type", "").endswith("_output") else item
         for item in body["messages"]
     ]
-    request = ResponsesRequest(**body, input=items)
     # The method awaits nothing, and this thread has no loop.
-    rendered = serving._make_request(request, None, serving.tokenizer_manager.tokenizer)
-    _, (prompt,), _, _ = asyncio.run(rendered)
+    prompt = asyncio.run(render_response(serving, ResponsesRequest(**body, input=items)))
     return _ids(serving, prompt)
 
 
-def _ids(serving: Any, prompt: str | Sequence[int]) -> Sequence[int]:
+_TOKENIZERS: dict[Api, Callable[..., Sequence[int]]] = {
+    Api.MESSAGES: _messages,
+    Api.CHAT: _chat,
+    Api.RESPONSES: _responses,
+}
+
+
+@backport
+def as_chat(serving: MessagesServing, request: object) -> object:
+    return serving._convert_to_chat_completion_request(request)
+
+
+@backport
+def render_chat(serving: ChatServing, request: object) -> Prompt:
+    internal, _ = serving._convert_to_internal_request(request)
+    return internal.input_ids or internal.text
+
+
+@backport
+async def render_response(serving: ResponsesServing, request: object) -> Prompt:
+    tokenizer = serving.tokenizer_manager.tokenizer
+    _, (prompt,), _, _ = await serving._make_request(request, None, tokenizer)
+    return prompt
+
+
+def _ids(serving: ChatServing, prompt: Prompt) -> Sequence[int]:
     return serving.tokenizer_manager.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
 
-def _as_chat(body: Json) -> Json:
+def _chat_body(body: Json) -> Json:
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]

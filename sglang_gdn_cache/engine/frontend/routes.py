@@ -62,11 +62,16 @@ async def handle(
 
 
 async def read_body(original: Callable[..., Awaitable[object]], request: Request) -> object:
-    """Runs before SGLang validates the body."""
     body = await original(request)
+    note_body(request, body)
+    return body
+
+
+def note_body(request: Request, body: object) -> None:
+    """Runs before SGLang validates the body."""
     exchange: Exchange | None = request.scope.get(SCOPE_KEY)
     if exchange is None or exchange.api is Api.NATIVE or not isinstance(body, dict):
-        return body
+        return
     exchange.body = body
     if exchange.api is Api.CHAT and "messages" not in body:
         exchange.api = Api.COMPLETIONS  # SageMaker's one route serves both.
@@ -74,7 +79,6 @@ async def read_body(original: Callable[..., Awaitable[object]], request: Request
         exchange.only_warms |= anthropic.take_zero_max_tokens(body)
         if settings.current().billing_header == "drop":
             anthropic.drop_billing_header(body)
-    return body
 
 
 def keep_for_retrieval(response_id: str, exchange: Exchange) -> None:

@@ -1,6 +1,6 @@
 """Compares the table and the shapes with the SGLang that is installed.
 
-It sees names and parameters. A change of meaning shows only in the live tests.
+It sees names, parameters and defaults. Tests see who calls what, and what comes back.
 """
 
 import dis
@@ -9,10 +9,11 @@ import itertools
 import re
 from collections.abc import Callable
 
-from sglang_gdn_cache.engine.seams import startup_shapes  # noqa: F401 (adds to SHAPES)
+from sglang_gdn_cache.engine.seams import client_shapes, startup_shapes  # noqa: F401 (SHAPES)
+from sglang_gdn_cache.engine.seams.points import POINTS
 from sglang_gdn_cache.engine.seams.route import locate, patched
 from sglang_gdn_cache.engine.seams.shapes import SHAPES
-from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, SEAMS
+from sglang_gdn_cache.engine.seams.table import FIELD, SEAMS
 from sglang_gdn_cache.engine.seams.version import SUPPORTED
 
 _TAKES = "takes "
@@ -58,10 +59,14 @@ def mismatch(target: str, signature: str) -> str | None:
 
 def _takes(function: Callable[..., object], signature: str) -> bool:
     """Whether `function` begins with the parameters of `signature`, and needs no others."""
-    ours = re.findall(r"\w+", signature.removeprefix(_TAKES))
+    ours = re.findall(r"(\w+)(=(?:\(\)|[^,)]*))?", signature.removeprefix(_TAKES))
     theirs = list(inspect.signature(function).parameters.values())
     optional = (p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in theirs[len(ours) :])
-    return [p.name for p in theirs[: len(ours)]] == ours and all(optional)
+    same = (
+        p.name == name and default in ("", f"={p.default!r}".replace("=None", "="))
+        for p, (name, default) in zip(theirs, ours, strict=False)
+    )
+    return len(theirs) >= len(ours) and all(same) and all(optional)
 
 
 def mismatches() -> list[str]:
@@ -80,11 +85,9 @@ def require_match() -> None:
 
 
 def signature_of(function: Callable[..., object]) -> str:
-    """The parameters, without annotations. A bare `=` marks one that has a default."""
-    bare = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None)
-        for p in inspect.signature(function).parameters.values()
-    ]
+    """The parameters, without annotations. A bare `=` marks a default of None."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
     return str(inspect.Signature(bare)).replace("=None", "=")
 
 

@@ -1,8 +1,6 @@
-"""The seams through which clients' caching fields come in and reports go out.
+"""The seams through which clients' caching fields come in and reports go out."""
 
-patches/ has no extension point for these, so they are the same on both routes.
-"""
-
+from sglang_gdn_cache.engine.seams.points import named
 from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 
 _ENTRY = "sglang.srt.entrypoints"
@@ -10,13 +8,16 @@ _FRONTEND = "sglang_gdn_cache.engine.frontend"
 
 _RENDERERS = {
     "anthropic.serving.AnthropicServing._convert_to_chat_completion_request": (
-        "(self, anthropic_request)"
+        "(self, anthropic_request)",
+        "as_chat",
     ),
     "openai.serving_chat.OpenAIServingChat._convert_to_internal_request": (
-        "(self, request, raw_request=)"
+        "(self, request, raw_request=)",
+        "render_chat",
     ),
     "openai.serving_responses.OpenAIServingResponses._make_request": (
-        "(self, request, prev_response, tokenizer, *, tool_adapter=)"
+        "(self, request, prev_response, tokenizer, *, tool_adapter=)",
+        "render_response",
     ),
 }
 
@@ -27,6 +28,7 @@ CLIENT_SEAMS = (
         "(self, scope, receive, send)",
         why="Writes the report into each API's reply, and turns a refused stream into a 400.",
         upstream="Let a plugin add ASGI middleware.",
+        points=named("handle_route"),
         hook=f"{_FRONTEND}.routes:handle",
     ),
     Seam(
@@ -35,6 +37,7 @@ CLIENT_SEAMS = (
         "(self)",
         why="Keeps the fields that SGLang's models drop, and edits a body before they refuse it.",
         upstream="Show the cache back end each body as it was sent.",
+        points=named("read_body"),
         hook=f"{_FRONTEND}.routes:read_body",
     ),
     Seam(
@@ -43,6 +46,7 @@ CLIENT_SEAMS = (
         "(self, obj, request=)",
         why="Refuses a prompt that would stop the scheduler, and applies marks and keys.",
         upstream="Let the cache back end see a request before it is tokenized, and its outputs.",
+        points=named("generate_request"),
         hook=f"{_FRONTEND}.generation:generate_request",
     ),
     *(
@@ -52,8 +56,9 @@ CLIENT_SEAMS = (
             signature,
             why="Renders a body as its route does, to find a mark's depth.",
             upstream="Give each route a public way to tokenize a body.",
+            points=named(point),
         )
-        for target, signature in _RENDERERS.items()
+        for target, (signature, point) in _RENDERERS.items()
     ),
     *(
         Seam(

@@ -5,8 +5,12 @@ import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
+from typing import TypeVar, cast
 
-from sglang_gdn_cache.engine.seams.table import EXTENSION_MODULE, SEAMS, Seam
+from sglang_gdn_cache.engine.seams.points import EXTENSION_MODULE
+from sglang_gdn_cache.engine.seams.table import SEAMS, Seam
+
+_F = TypeVar("_F", bound=Callable[..., object])
 
 _wrappers: dict[Seam, Callable[..., object]] = {}
 
@@ -18,6 +22,16 @@ def patched() -> bool:
         return importlib.util.find_spec(EXTENSION_MODULE) is not None
     except ModuleNotFoundError:
         return False
+
+
+def backport(function: _F) -> _F:
+    """Stands in for the method of the same name that patches/ gives its first argument."""
+    name = function.__name__
+
+    def method(owner: object, *args: object, **kwargs: object) -> object:
+        return getattr(owner, name)(*args, **kwargs)
+
+    return cast(_F, method) if patched() else function
 
 
 def install(seams: Iterable[Seam] = SEAMS) -> None:

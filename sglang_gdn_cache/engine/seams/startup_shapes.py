@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Protocol
 
+from sglang_gdn_cache.engine.seams.client_shapes import Tokenizer
 from sglang_gdn_cache.engine.seams.shapes import (
     CacheParams,
     KvAllocator,
@@ -110,7 +111,7 @@ class ModelRunner(Protocol):
 
 @shape_of("managers.tp_worker.TpModelWorker")
 class Worker(Protocol):
-    tokenizer: object
+    tokenizer: Tokenizer | None
     model_runner: ModelRunner
 
 

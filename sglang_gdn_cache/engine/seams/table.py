@@ -1,6 +1,7 @@
-"""The table of seams. docs/sglang.md shows it, and tests hold both to the code."""
+"""The table of seams. Tests hold it to the code, and start-up holds SGLang to it."""
 
 from sglang_gdn_cache.engine.seams.clients import CLIENT_SEAMS
+from sglang_gdn_cache.engine.seams.points import named
 from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 
 _SRT = "sglang.srt"
@@ -11,52 +12,25 @@ _ADDER = f"{_SRT}.managers.scheduler_components.prefill_admission.PrefillAdder"
 _STREAMER = f"{_SRT}.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
 _TOKENIZER_MANAGER = f"{_SRT}.managers.tokenizer_manager.TokenizerManager"
 _GDN = f"{_SRT}.layers.attention.linear.gdn_backend"
-_BASE_CACHE = f"{_SRT}.mem_cache.base_prefix_cache.BasePrefixCache"
 _CACHE = f"{_SRT}.mem_cache.unified_radix_cache.UnifiedRadixCache"
 _REQUEST_TABLES = (
     f"{_SRT}.mem_cache.memory_pool.HybridReqToTokenPool",
     f"{_SRT}.mem_cache.kv.requests.RequestTable",
 )
 
-EXTENSION_MODULE = f"{_SRT}.mem_cache.extension"
-_EXTENSION = f"{EXTENSION_MODULE}.RadixCacheExtension"
-
-POINTS = {
-    f"{_ARGS}.enable_gdn_cache": FIELD,
-    f"{_EXTENSION}.add_cli_args": "(self, parser)",
-    f"{_EXTENSION}.read_cli_args": "(self, args)",
-    f"{_EXTENSION}.state_slots_per_request": "(self)",
-    f"{_EXTENSION}.exact_state_snapshots": FIELD,
-    f"{_EXTENSION}.validate_request": "(self, obj, input_ids)",
-    f"{_CACHE}.set_state_checkpoint_owner": "(self, owner)",
-    f"{_BASE_CACHE}.get_prefill_adder_class": "(self)",
-    f"{_BASE_CACHE}.attach_streams": "(self, schedule_stream, forward_stream)",
-    f"{_BASE_CACHE}.before_launch": "(self, batch)",
-    f"{_BASE_CACHE}.after_launch": "(self, batch)",
-    f"{_BASE_CACHE}.before_result": "(self, batch)",
-    f"{_BASE_CACHE}.after_result": "(self, batch)",
-    f"{_BASE_CACHE}.request_meta_info": "(self, req)",
-}
-"""What patches/ adds to SGLang, with its signatures."""
-
-
-def _points(names: str) -> tuple[str, ...]:
-    by_name = {point.rpartition(".")[2]: point for point in POINTS}
-    return tuple(by_name[name] for name in names.split())
-
 
 def _wrapped(
     target: str, signature: str, *, hook: str, why: str, upstream: str, points: str
 ) -> Seam:
     hook, always = f"sglang_gdn_cache.engine.{hook}", target.startswith(_ARGS)
-    return Seam(Use.WRAPPED, target, signature, why, upstream, _points(points), hook, always)
+    return Seam(Use.WRAPPED, target, signature, why, upstream, named(points), hook, always)
 
 
 def _members(
     use: Use, owner: str, members: dict[str, str], *, why: str, upstream: str, points: str = ""
 ) -> list[Seam]:
     return [
-        Seam(use, f"{owner}.{name}", signature, why, upstream, _points(points))
+        Seam(use, f"{owner}.{name}", signature, why, upstream, named(points))
         for name, signature in members.items()
     ]
 
@@ -121,15 +95,15 @@ _WRAPPED = (
         hook="scheduler.snapshots:forward_extend",
         why=_SEGMENTS,
         upstream=_ANY_DEPTH,
-        points="",
+        points="before_prefill_conv",
     ),
     _wrapped(
         f"{_GDN}.GDNKernelDispatcher.extend",
         "(self, q, k, v, g, beta, *, ssm_states, cache_indices, query_start_loc, **kwargs)",
-        hook="scheduler.snapshots:scan",
+        hook="scheduler.snapshots:dispatch_extend",
         why=_SEGMENTS,
         upstream=_ANY_DEPTH,
-        points="",
+        points="prefill_scan",
     ),
     _wrapped(
         f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
@@ -181,7 +155,7 @@ _WRAPPED = (
     ),
     _wrapped(
         f"{_TOKENIZER_MANAGER}._validate_one_request",
-        "(self, obj, input_ids, *, is_multimodal=, token_type_ids=)",
+        "(self, obj, input_ids, *, is_multimodal=False, token_type_ids=)",
         hook="frontend.hints:validate_request",
         why="Refuses a bad hint with a 400, once the prompt's length is known.",
         upstream="Let the cache back end validate a tokenized request.",
@@ -241,6 +215,14 @@ _ON_STOCK_ONLY = (
         upstream=_META_INFO,
         points="request_meta_info",
     ),
+    Seam(
+        Use.READ,
+        f"{_SRT}.plugins.hook_registry.HookRegistry._hooks",
+        FIELD,
+        why="Start-up refuses a plugin that replaces what we wrap.",
+        upstream="Leave nothing to wrap.",
+        points=tuple({point: None for seam in _WRAPPED for point in seam.points}),
+    ),
 )
 
 # An override is listed even where its name is public: after a rename it would never be called.
@@ -252,7 +234,7 @@ _ON_BOTH_ROUTES = (
             "add_one_req": "(self, req, has_chunked_req, truncation_align_size)",
             "budget_state": "(self)",
             "batch_is_full_after_rejection": "(self, req)",
-            "_state_slots_for_req": "(self, req, *, include_host_hit=)",
+            "_state_slots_for_req": "(self, req, *, include_host_hit=False)",
         },
         why="Admits a request with one slot, which may be that of its hit, or holds it back.",
         upstream="Ask the cache whether a request may enter, and at what cost in slots.",
@@ -260,7 +242,7 @@ _ON_BOTH_ROUTES = (
     *_members(
         Use.CALLED,
         _ADDER,
-        {"_lock_node": "(self, last_node, *, lock_host=)"},
+        {"_lock_node": "(self, last_node, *, lock_host=False)"},
         why="Shows whether a hit is the last evictable checkpoint.",
         upstream="Ask the cache whether a request may enter, and at what cost in slots.",
     ),
@@ -287,7 +269,7 @@ _ON_BOTH_ROUTES = (
             "claim_kv_row": "(self, req)",
             "on_release": "(self, req, *, checkpointed)",
             "has_pinned_device_slots": FIELD,
-            "lock": "(self, node_id, skip_lock_components=)",
+            "lock": "(self, node_id, skip_lock_components=())",
         },
         why="The cache itself: matches, publishes, and locks a request's KV without its state.",
         upstream="Declare these stable for subclasses.",
@@ -296,8 +278,8 @@ _ON_BOTH_ROUTES = (
         Use.OVERRIDDEN,
         _CACHE,
         {
-            "inc_lock_ref": "(self, node_id, skip_lock_components=)",
-            "dec_lock_ref": "(self, node_id, params, skip_swa=)",
+            "inc_lock_ref": "(self, node_id, skip_lock_components=())",
+            "dec_lock_ref": "(self, node_id, params, skip_swa=False)",
             "_apply_cache_action": "(self, action)",
             "_evict_device_leaf": "(self, node_id, tracker)",
             "_evict_components": "(self, request_by_type, tracker, *, demand=, satisfied=)",
@@ -394,13 +376,6 @@ _ON_BOTH_ROUTES = (
         _fields("extra_parts"),
         why="The same for unified memory.",
         upstream=_LIST_STATE,
-    ),
-    *_members(
-        Use.READ,
-        f"{_SRT}.plugins.hook_registry.HookRegistry",
-        _fields("_hooks"),
-        why="Start-up refuses a plugin that replaces what we wrap.",
-        upstream="Let plugins list the registered hooks.",
     ),
 )
 
