@@ -1,22 +1,21 @@
 """The fork route: a copy of SGLang with patches/ applied."""
 
-import contextlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import anthropic
+import openai
 import pytest
-import sglang
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.harness.client import Client, cached
 from sglang_gdn_cache.harness.reference import TOLERANCE
 from sglang_gdn_cache.harness.server import Server, ServerError
+from testbed.fork import SERIES, apply
 from testbed.probes import plugin_env
 from tests.engine import intrusions
 from tests.live.test_parity import ENDINGS, cold_and_warm_errors
@@ -33,21 +32,7 @@ SLOTS = 12
 @pytest.fixture(scope="module")
 def fork(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fork")
-    series = sorted((ROOT / "patches").glob("*.patch"))
-    text = "".join(patch.read_text() for patch in series)
-    changed = {folder / path for path in re.findall(r"^\+\+\+ b/(\S+)", text, re.MULTILINE)}
-
-    def copy(source, target):
-        """Links what the series leaves alone. Its time stays, so its bytecode stays valid."""
-        if Path(target) not in changed:
-            with contextlib.suppress(OSError):
-                return os.link(source, target)
-        return shutil.copy2(source, target)
-
-    shutil.copytree(Path(sglang.__file__).parent, folder / "python/sglang", copy_function=copy)
-    # Inside some other repository, git would skip the paths without a word.
-    subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
-    subprocess.run(["git", "apply", "--whitespace=error", *series], cwd=folder, check=True)
+    apply(SERIES, folder)
     return folder
 
 
@@ -134,6 +119,32 @@ class TestWithTheFlag:
             with pytest.raises(anthropic.BadRequestError, match="cache_control"):
                 reused(stream, cache_control={"type": "forever"})
 
+    def test_openais_marks_do_so_too_and_the_reply_says_so(self, patched):
+        api = openai.OpenAI(base_url=f"{patched.url}/v1", api_key="none", max_retries=0)
+        shared = "A passage that many requests have in common. " * 9
+
+        def chat(kind, rest):
+            mark = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+            blocks = [{"type": kind, "text": shared, **mark}, {"type": kind, "text": rest * 300}]
+            return [{"role": "user", "content": blocks}]
+
+        for ask in (
+            lambda x: api.chat.completions.create(
+                model="m", messages=chat("text", x), max_tokens=1
+            ),
+            lambda x: api.responses.create(
+                model="m", input=chat("input_text", x), max_output_tokens=16
+            ),
+        ):
+            patched.flush()
+            ask("x")
+            reply = ask("y")
+            assert getattr(reply, "choices", [reply])[0].gdn_cache["restored"] >= len(shared)
+
+    def test_an_empty_prompt_gets_a_400_even_in_a_stream(self, patched):
+        with pytest.raises(ServerError, match=r"400.*empty"):
+            patched.post("/generate", {"input_ids": [], "stream": True})
+
 
 @pytest.mark.slow
 def test_without_the_flag_it_serves_exactly_as_stock_does(model, fork, env):
@@ -179,6 +190,21 @@ def test_doctor_sees_the_series_and_each_extension_point(model, env):
     assert done.returncode == 0, done.stdout
     assert (details["patches/"], details["flags"]) == ("applied", "supported")
     assert {point for seam in seams.SEAMS for point in seam.points} <= details.keys()
+
+
+@pytest.mark.slow
+def test_the_launcher_refuses_part_of_the_series(model, tmp_path):
+    apply(SERIES[:2], tmp_path)
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([f"{tmp_path}/python", str(ROOT)])}
+    done = subprocess.run(
+        [*command, "--enable-gdn-cache"],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert re.search(r"(?s)prefill_scan is missing.*Apply all of patches/", done.stderr)
 
 
 @pytest.mark.slow
