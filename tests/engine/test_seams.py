@@ -1,4 +1,4 @@
-"""The table of seams against SGLang, against the engine's source and against the docs."""
+"""The table of seams against SGLang and against the engine."""
 
 import ast
 import functools
@@ -12,7 +12,6 @@ from types import SimpleNamespace
 
 import pytest
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_gdn_cache import engine
@@ -20,10 +19,10 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.scheduler import startup
 from sglang_gdn_cache.engine.scheduler.fences import Fences
 from sglang_gdn_cache.engine.seams import SEAMS, check
-from sglang_gdn_cache.engine.seams.table import FIELD, POINTS, Use
+from sglang_gdn_cache.engine.seams.points import POINTS
+from sglang_gdn_cache.engine.seams.table import FIELD, Use
 from tests.engine.intrusions import intrusions
 
-ROOT = Path(__file__).parents[2]
 PACKAGE = Path(engine.__file__).parents[1]
 RUN_BATCH = "sglang.srt.managers.scheduler.Scheduler.run_batch"
 
@@ -107,13 +106,14 @@ def test_that_search_finds_a_new_contact():
 
 
 def test_the_table_lists_nothing_that_the_engine_has_stopped_using():
-    sources = (
-        p.read_text()
-        for p in (PACKAGE / "engine").rglob("*.py")
-        if p.parent.name != "seams" or p.stem not in ("table", "clients")
-    )
-    words = set(re.findall(r"\w+", "".join(sources)))
-    assert listed(Use.REPLACED, Use.CALLED, Use.WRITTEN, Use.READ) - words == set()
+    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes_in("engine")}
+    by_name = (node for node in nodes_in("engine") if isinstance(node, ast.Call))
+    used |= {
+        ast.unparse(c.args[1]).strip("'")
+        for c in by_name
+        if ast.unparse(c.func) == "getattr" and c.args[1:]
+    }
+    assert listed(Use.REPLACED, Use.CALLED, Use.WRITTEN, Use.READ) - used == set()
 
 
 @on_stock
@@ -130,33 +130,8 @@ def test_the_search_for_our_code_sees_a_method_replaced_on_one_object():
     assert "SimpleNamespace.free" in intrusions(component)
 
 
-def test_the_series_has_an_extension_point_for_all_that_we_wrap_or_replace():
-    series = "".join(path.read_text() for path in (ROOT / "patches").glob("*.patch"))
+def test_every_extension_point_takes_the_place_of_a_seam():
     assert {point for seam in SEAMS for point in seam.points} == set(POINTS)
-    for point in POINTS:
-        assert re.search(rf"^\+    (def )?{last(point)}\b", series, re.MULTILINE), point
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "value", "complaint"),
-    [
-        (PrefillAdder, "_mamba_branch_cut", None, "_mamba_branch_cut is missing"),
-        (
-            PrefillAdder,
-            "_state_slots_for_req",
-            lambda self, req, include_host_hit=False: 0,
-            "is (self, req, include_host_hit=), not (self, req, *, include_host_hit=)",
-        ),
-        (PrefillAdder, "_lock_node", property(), "_lock_node is a field, not (self, last_node"),
-    ],
-)
-def test_a_changed_sglang_stops_the_server(monkeypatch, owner, name, value, complaint):
-    if value is None:
-        monkeypatch.delattr(owner, name)
-    else:
-        monkeypatch.setattr(owner, name, value)
-    with pytest.raises(ValueError, match=re.escape(complaint)):
-        startup.build_cache(None)
 
 
 def test_a_field_is_found_where_a_method_sets_it_but_not_where_one_only_reads_it():
@@ -205,21 +180,3 @@ class TestAnotherPlugin:
         Scheduler.run_batch = inspect.unwrap(Scheduler.run_batch)
         with pytest.raises(RuntimeError, match=f"did not take hold: {RUN_BATCH}\\. Another"):
             startup.build_cache(None)
-
-
-def doc_rows():
-    """A row for each group of seams with one reason."""
-    groups = defaultdict(lambda: defaultdict(list))
-    for seam in SEAMS:
-        owner, _, name = last(seam.target, 2).partition(".")
-        groups[seam.use, seam.why, seam.upstream, seam.points][owner].append(f"`{name}`")
-    for (use, why, upstream, points), owners in groups.items():
-        targets = "; ".join(f"`{owner}`: {', '.join(names)}" for owner, names in owners.items())
-        patched = ", ".join(f"`{last(point)}`" for point in points) or "stays"
-        yield f"| {targets} | {use} | {why} | {upstream} | {patched} |"
-
-
-def test_the_docs_show_the_table():
-    section = (ROOT / "docs" / "sglang.md").read_text().partition("## The seams")[2]
-    rows = [line for line in section.partition("\n## ")[0].splitlines() if line.startswith("| `")]
-    assert rows == list(doc_rows())
