@@ -3,15 +3,19 @@
 tests/races/test_traffic.py runs those checks under random traffic.
 """
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from sglang.srt.managers.scheduler_components.state_check import StateCheckError
 
+from sglang_gdn_cache.core.admission import Admission
 from sglang_gdn_cache.core.slots import Role
+from testbed.hash_seeds import on_two_ranks
 from tests.races.calls import Copy
 from tests.races.device import WrongState
 from tests.races.rig import open_rig, text
-from tests.races.scenarios import examples, play, scenarios
+from tests.races.scenarios import eventful, examples, play, scenarios
 
 
 def first_checkpoint(rig):
@@ -69,8 +73,32 @@ def test_sglangs_idle_check_is_on():
         leak_a_slot(rig)
 
 
-@examples(5)
-@given(scenarios().filter(lambda scenario: not scenario.flags["enable_priority_scheduling"]))
-def test_decisions_depend_on_the_requests_alone(scenario):
+def decisions(drawn):
+    """The device calls of each scenario, and of one in which a hash decides who waits."""
+
+    def waits(self, request, restored):
+        return (
+            hash(request.name) % 2 and request.name not in waited and not waited.add(request.name)
+        )
+
+    waited, sound = set(), [play(scenario, checked=False).calls for scenario in drawn]
+    with mock.patch.object(Admission, "waits", waits), open_rig(checked=False) as rig:
+        for seed in range(6):
+            rig.submit(text(20, seed))
+    return sound, rig.calls
+
+
+@pytest.mark.heavy
+def test_decisions_depend_on_the_requests_alone():
     """SGLang's own preemption reads the clock, and so is left out."""
-    assert play(scenario, checked=False).calls == play(scenario, checked=False).calls
+    drawn = [eventful(), eventful(speculative=True)]
+
+    @examples(4)
+    @given(scenarios().filter(lambda scenario: not scenario.flags["enable_priority_scheduling"]))
+    def draw(scenario):
+        drawn.append(scenario)
+
+    draw()
+    (first, first_faulty), (second, second_faulty) = on_two_ranks(decisions, drawn)
+    assert first == second
+    assert first_faulty != second_faulty

@@ -1,0 +1,32 @@
+"""Runs a function as the ranks of a server do: in processes that hash strings differently."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+_CHILD = """
+import pickle, sys
+function, arguments = pickle.load(sys.stdin.buffer)
+with open(sys.argv[1], "wb") as result:
+    pickle.dump(function(*arguments), result)
+"""
+
+
+def on_two_ranks(function: Callable[..., object], *arguments: object) -> list[object]:
+    """Each one's result. `function` must be importable from the repository's root."""
+    results = []
+    for seed in "12":
+        with tempfile.NamedTemporaryFile() as result:
+            subprocess.run(
+                [sys.executable, "-c", _CHILD, result.name],
+                input=pickle.dumps((function, arguments)),
+                env=os.environ | {"PYTHONHASHSEED": seed},
+                cwd=Path(__file__).parents[1],
+                check=True,
+            )
+            results.append(pickle.load(result))
+    return results
