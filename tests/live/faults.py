@@ -1,13 +1,47 @@
-"""A plugin that spoils every restore or snapshot, in the way that a file names at that moment."""
+"""A plugin that spoils the cache in the way that a file names at that moment."""
 
 import os
 from collections import defaultdict
 from pathlib import Path
 
+from sglang_gdn_cache.harness.reference import TOLERANCE
+from testbed.probes import plugin_env
+
 SWITCH = "GDN_TEST_FAULT_FILE"
+
+WRONG_ANSWER = rf"assert .* <=? {TOLERANCE}"
+"""Matches the failure of a test's judgement of logprobs, and none of its other assertions."""
+
+
+def switch_in(folder):
+    """The file that names the fault, and the environment in which a server obeys it."""
+    switch = folder / "fault"
+    switch.write_text("")
+    env = plugin_env(folder, f"{__name__}:register")
+    env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
+    return switch, env | {SWITCH: str(switch)}
 
 
 def register():
+    _spoil_states()
+    _spoil_books()
+
+
+def _spoil_books():
+    from sglang_gdn_cache.core.placement import Boundaries
+    from sglang_gdn_cache.engine.frontend.markers import Markers
+    from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+
+    def plant(fault, owner, name, faulty):
+        sound = getattr(owner, name)
+        is_on = lambda: Path(os.environ[SWITCH]).read_text() == fault  # noqa: E731
+        setattr(owner, name, lambda *arguments: (faulty if is_on() else sound)(*arguments))
+
+    plant("messages not found", Markers, "find", lambda *_: Boundaries())
+    plant("slot leaked", PoolAllocator, "give_back", lambda *_: None)
+
+
+def _spoil_states():
     from sglang_gdn_cache.kernels import CLEAR, Restorer
     from sglang_gdn_cache.kernels.segments import Segments
 

@@ -14,7 +14,10 @@ import pytest
 
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.harness.reference import TOLERANCE
+from sglang_gdn_cache.harness.server import Server
 from testbed import metrics
+from tests.conftest import SERVER_FLAGS
+from tests.live import faults
 
 pytestmark = pytest.mark.live
 
@@ -201,3 +204,21 @@ def test_two_tool_loops_restore_all_that_each_request_shares(server, reference, 
     assert turns[6].cached < len(turns[0].prompt), "the template kept the reasoning"
     assert max(gap(reference, turn) for turn in turns[5:8]) < TOLERANCE
     assert counted(server, "varies_early") == varied
+
+
+@pytest.mark.slow
+def test_planted_faults_fail_the_tests_above(model, reference, tmp_path):
+    switch, env = faults.switch_in(tmp_path)
+    chat = test_every_turn_hits_and_so_does_a_second_user
+    loops = test_two_tool_loops_restore_all_that_each_request_shares
+    with Server(model, *SERVER_FLAGS, env=env) as server:
+        for fault, test, complaint in (
+            ("restore skipped", chat, faults.WRONG_ANSWER),
+            ("restore skipped", loops, faults.WRONG_ANSWER),
+            ("messages not found", loops, r"assert \d+ <= 16"),
+        ):
+            switch.write_text(fault)
+            with pytest.raises(AssertionError, match=complaint):
+                test(server, reference, OpenAIChat)
+        switch.write_text("")
+        chat(server, reference, OpenAIChat)

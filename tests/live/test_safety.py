@@ -12,8 +12,9 @@ import torch
 
 from sglang_gdn_cache.harness.client import Client, cached, finish
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
-from sglang_gdn_cache.harness.server import Server
+from sglang_gdn_cache.harness.server import Server, ServerError
 from testbed.metrics import require_no_leak
+from tests.live import faults
 
 pytestmark = pytest.mark.live
 
@@ -25,9 +26,9 @@ ENDLESS = 5000
 class AdministeredServer(Server):
     """SGLang slows down, pauses and updates its weights only for the holder of an admin key."""
 
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, **options):
         self._key = secrets.token_hex()
-        super().__init__(model, *flags, "--admin-api-key", self._key)
+        super().__init__(model, *flags, "--admin-api-key", self._key, **options)
 
     def post(self, route, body=None):
         headers = {"Authorization": f"Bearer {self._key}"}
@@ -36,14 +37,18 @@ class AdministeredServer(Server):
         return response
 
 
-@pytest.fixture(scope="module")
-def server(model):
+def small_server(model, **options):
     flags = [
         *("--enable-metrics", "--enable-priority-scheduling", "--default-priority-value", 0),
         *("--max-mamba-cache-size", SLOTS, "--max-running-requests", SLOTS),
         *("--chunked-prefill-size", CHUNK),
     ]
-    with AdministeredServer(model, "--enable-gdn-cache", *flags) as started:
+    return AdministeredServer(model, "--enable-gdn-cache", *flags, **options)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with small_server(model) as started:
         yield started
 
 
@@ -278,3 +283,25 @@ def test_no_checkpoint_crosses_a_salt(client, reference):
     assert hits[:3] == [0, 0, 0]
     assert min(hits[3:]) >= 256
     audit(client, reference, prompt)
+
+
+@pytest.mark.slow
+def test_planted_faults_fail_the_audit(model, reference, tmp_path):
+    switch, env = faults.switch_in(tmp_path)
+    # SGLang's own check would stop the server before the audit saw the leak.
+    env["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE"] = "0"
+    with small_server(model, env=env) as server:
+
+        def abort_with(fault):
+            switch.write_text(fault)
+            server.flush()
+            time.sleep(2.5)  # SGLang aborts the id of the run before once more.
+            client = Client(server, seed=fault)
+            test_an_abort_after_any_step_leaves_only_right_checkpoints(client, server, reference, 5)
+
+        for fault in "one layer left out", "segment one token short":
+            with pytest.raises(AssertionError, match=faults.WRONG_ANSWER):
+                abort_with(fault)
+        abort_with("")
+        with pytest.raises(ServerError, match=f"An idle server with {SLOTS} slots has"):
+            abort_with("slot leaked")
