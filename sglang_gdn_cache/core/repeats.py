@@ -53,7 +53,7 @@ class Repeats:
         self._older: dict[int, _Passage] = {}
 
     def observe(self, tokens: "array[int]", namespace: Hashable, known: int) -> Repeat:
-        """Compare a prompt with those of its namespace, for a stretch past its first `known` tokens."""
+        """Compare a stretch of a prompt, past its first `known` tokens, with its namespace's."""
         if len(tokens) - known < LEAST_REPEATED:
             return Repeat(known)
         # A prompt has thousands of passages, so only those seen before are handled in Python.
