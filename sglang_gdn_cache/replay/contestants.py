@@ -53,7 +53,8 @@ CAPPED = "stock_capped"
 
 def with_write_policies(contestants: Sequence[Contestant]) -> list[Contestant]:
     """What a tuned stock server may choose from, once it has a host tier."""
-    return [*contestants, *(each.plus(hicache_write_policy="write_back") for each in contestants)]
+    others = itertools.product(contestants, ("write_back", "write_through_selective"))
+    return [*contestants, *(each.plus(hicache_write_policy=policy) for each, policy in others)]
 
 
 def stock_settings() -> list[Contestant]:

@@ -11,7 +11,7 @@ from sglang_gdn_cache.replay.scripts import Scripts, Turn
 from sglang_gdn_cache.replay.trace import Trace, prompt_tokens, tokens_of
 
 # A window also ends after this many requests, so that a light trace does not take hours.
-WINDOW_REQUESTS = 12_000
+WINDOW_REQUESTS = 6000
 # How often a server with a queue and a free row looks at that queue, if nothing else happens.
 _LOOK_SECONDS = 1.0
 

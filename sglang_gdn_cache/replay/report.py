@@ -72,6 +72,7 @@ def tables(summaries: Summaries, setup: Setup) -> str:
             names,
             lambda s, name: "{median:,} / {p90:,}".format(**s["uncached_per_request"][name]),
         ),
+        row("Reusable tokens lost", "reusable_tokens_lost", "{:,}".format),
         row(
             "Seconds to the first token: median / 90th / 99th percentile / longest",
             "ttft_ms",

@@ -103,6 +103,11 @@ class Outcome:
         return sum(filter(None, self.cached))
 
     @property
+    def reusable_lost(self) -> int:
+        """The tokens that were computed although an earlier request had them."""
+        return sum(max(0, sent.reusable - (sent.cached or 0)) for sent in self.served)
+
+    @property
     def throughput(self) -> float:
         tokens = sum(sent.prompt_len for sent in self.served if not sent.refused)
         return tokens / self.seconds if self.seconds else 0.0
@@ -146,6 +151,7 @@ def summarize(memory: int, runs: dict[str, tuple[Contestant, Outcome]]) -> dict[
         "lost_tokens": {
             name: _losses(o) for name, o in outcomes.items() if any(s.reason for s in o.served)
         },
+        "reusable_tokens_lost": {name: o.reusable_lost for name, o in outcomes.items()},
         "prompt_tokens_per_second": {name: o.throughput for name, o in outcomes.items()},
         "ttft_ms": {name: o.ttft_ms() for name, o in outcomes.items()},
         "queue": {

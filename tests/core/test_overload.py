@@ -152,7 +152,7 @@ def test_a_flush_frees_the_room_and_keeps_what_was_learned():
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_context_whose_room_is_kept_is_evicted_last(name):
     load, policy = Load(), POLICIES[name](1000)
-    policy.protects = load.gate.protects
+    policy.protects, policy.rations = load.gate.protects, lambda: bool(load.gate.held)
     for key, owner, depth in [(1, load.contexts[0], 100), (2, None, SIZE)]:
         visit = Visit(array("q", [key]) * depth, depth, owner=owner)
         policy.add(key, visit, depth, Place.REPLY, None)
@@ -160,6 +160,21 @@ def test_a_context_whose_room_is_kept_is_evicted_last(name):
     assert load.held(load.arrive(9)) == [True]
     assert policy.cheapest(lambda checkpoint: True)[1].key == 2
     assert policy.cheapest(lambda checkpoint: checkpoint.key == 1)[1].key == 1
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_room_that_is_promised_to_a_held_request_goes_before_any_kept_checkpoint(name):
+    load, policy = Load(), POLICIES[name](1000)
+    policy.protects, policy.rations = load.gate.protects, lambda: bool(load.gate.held)
+    kept = Visit(array("q", [1]) * SIZE, SIZE, owner=load.contexts[0])
+    policy.add(1, Visit(kept.tokens, 10), 10, Place.CHUNK, None)
+    policy.add(2, kept, SIZE, Place.REPLY, 1)
+    policy.add(3, Visit(array("q", [3]) * SIZE, SIZE), SIZE, Place.REPLY, None)
+    assert policy.cheapest(lambda checkpoint: True)[1].key == 1
+    assert load.held(load.arrive(9)) == [True]
+    assert policy.cheapest(lambda checkpoint: True)[1].key == 3
+    policy.remove(2)  # An earlier turn's checkpoint now stands for the context.
+    assert policy.cheapest(lambda checkpoint: True)[1].key == 3
 
 
 def test_a_lease_covers_the_pauses_that_are_worth_waiting_for():

@@ -107,6 +107,27 @@ def test_a_held_request_that_is_aborted_is_no_longer_counted():
         assert (rig.core.stats.held_back_now, rig.cache.overload.gate.held) == (0, {})
 
 
+def test_a_returned_request_that_is_aborted_in_the_queue_keeps_no_room():
+    with agents() as rig, mock.patch.object(type(rig.core.admission), "waits", return_value=True):
+        req = rig.submit(rig.prompts[0])
+        rig.step(2)
+        assert rig.cache.overload.gate._returned and not req.output_ids
+        rig.abort(req)
+        rig.step()
+        assert not rig.cache.overload.gate._returned
+
+
+def test_a_request_that_sglang_skips_does_not_keep_the_others_held():
+    with agents() as rig:
+        first, second = cold(rig), cold(rig, seed=6)
+        take_turns(rig)
+        overload = rig.cache.overload
+        begin_pass = overload.begin_pass
+        overload.begin_pass = lambda waiting: begin_pass(waiting + 1)
+        rig.step(BOUND // 2)
+        assert first.finished() and second.finished()
+
+
 def test_a_more_urgent_request_is_not_held_and_a_less_urgent_one_does_not_pass():
     with agents(enable_priority_scheduling=True) as rig:
         held, low = cold(rig), rig.submit(text(9, 6), priority=-1)

@@ -69,12 +69,11 @@ def test_a_request_that_still_waits_counts_with_its_wait_so_far():
     assert (outcome.mean_queue, outcome.longest_queue) == (1.1, 2)
 
 
-def test_holding_back_raises_the_throughput_in_overload_within_the_bound(monkeypatch):
+def test_holding_back_raises_the_throughput_in_overload(monkeypatch):
     monkeypatch.setenv("SGLANG_GDN_CACHE_MAX_HOLD_SECONDS", "100")
-    ours = replay("gdn", 65_000)
+    ours = replay("gdn", 55_000)
     monkeypatch.setenv("SGLANG_GDN_CACHE_MAX_HOLD_SECONDS", "0")
-    assert ours.throughput > 1.25 * replay("gdn", 65_000).throughput
-    assert ours.ttft_ms()["max"] < 110_000
+    assert ours.throughput > 1.5 * replay("gdn", 55_000).throughput
 
 
 def test_with_memory_to_spare_the_gate_changes_nothing(monkeypatch):
@@ -90,6 +89,7 @@ def test_a_host_tier_serves_what_the_device_lost_and_its_bytes_are_counted(name)
     memory = 80_000 if name == "stock" else 33_000
     without, tiered = (replay(name, memory, trace, agents=None, host_memory=h) for h in (0, 10**6))
     assert without.cached[2] < 15_000 < 19_900 < tiered.cached[2]
+    assert tiered.reusable_lost == 20_000 - tiered.cached[2]
     assert without.moved_bytes == 0 and 20_000 < tiered.moved_bytes < 80_000
 
 

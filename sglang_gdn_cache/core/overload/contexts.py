@@ -2,9 +2,10 @@
 
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 _FINEST_GRID = 64
 _BLOCKS_IN_MEMORY = 8192
@@ -57,5 +58,9 @@ class Capacity:
 
     def shared_tokens(self, contexts: Collection[Context]) -> int:
         """How much less these take than the sum of their lengths."""
-        blocks = [context.block_ids() for context in contexts]
-        return self.grid * (sum(map(len, blocks)) - len(set().union(*blocks)))
+        ordered = sorted(context.block_ids() for context in contexts)
+        return self.grid * sum(_common(*neighbours) for neighbours in pairwise(ordered))
+
+
+def _common(one: array, other: array) -> int:
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda at: one[at] != other[at])

@@ -76,16 +76,21 @@ class Overload:
         timeout = envs.SGLANG_REQ_WAITING_TIMEOUT.get()
         self._max_hold = min(max_hold, timeout / 2) if timeout > 0 else max_hold
         self._prefilling: dict[Req, Context] = {}
+        self._waiting: dict[Req, None] = {}
+        """The queued requests that the gate knows of."""
         self._held: dict[Req, _Hold] = {}
         self._held_in_pass = self._unseen = 0
         self._held_priority = self._next_pass = -math.inf
         self._crowded = False
+        self._ended_on_hold: float | None = None
+        """The time of the latest pass, if the last request that it asked about was held."""
 
     @cached_property
     def gate(self) -> Gate:
         """Built for the first request: the host tier is there by then, and the pools are empty."""
         gate = Gate(self._capacity(), self._max_hold)
         self._manager.policy.protects = gate.protects
+        self._manager.policy.rations = lambda: bool(gate.held)
         return gate
 
     def begin_pass(self, waiting: int) -> bool:
@@ -96,6 +101,10 @@ class Overload:
                 return False
             for hold in self._held.values():
                 self._count(hold)
+        # SGLang skips some requests without asking, as for an adapter, but never stops at a hold.
+        if self._ended_on_hold is not None:
+            self.gate.saw_whole_queue(self._ended_on_hold)
+            self._ended_on_hold = None
         # Nor may held requests be why others are turned away.
         limit = get_schedule().max_queued_requests
         self._crowded = limit is not None and 2 * waiting > limit
@@ -129,6 +138,7 @@ class Overload:
         context, hold, now = self._context_of(req), self._held.get(req), self.clock.now()
         hit = hold.hit if hold and hold.blank else req.prefix_len + req.host_hit_length
         holds = not (self._crowded or req.retracted_stain) and self.gate.holds(context, hit, now)
+        self._ended_on_hold = now if holds else None
         self._unseen -= 1
         if not self._unseen:
             self.gate.saw_whole_queue(now)
@@ -152,22 +162,22 @@ class Overload:
         if self._max_hold:
             context = self._prefilling[req] = self._context_of(req)
             self.gate.start(context, req.prefix_len, self.clock.now())
-            self._stop_holding(req)
+            self._stop_waiting(req)
 
     def processed(self) -> None:
         """A step's result has been processed."""
         if self._prefilling:
             for req in [req for req in self._prefilling if req.output_ids]:
                 self.gate.prefilled(self._prefilling.pop(req), self.clock.now())
-        if self._held:
+        if self._waiting:
             # SGLang does not tell the cache of a request that is aborted in the queue.
-            for req in [req for req in self._held if req.finished()]:
+            for req in [req for req in self._waiting if req.finished()]:
                 self.released(req, answered=False)
 
     def released(self, req: Req, answered: bool) -> None:
         if (context := getattr(req, "gdn_context", None)) is not None:
             self._prefilling.pop(req, None)
-            self._stop_holding(req)
+            self._stop_waiting(req)
             self.gate.leave(context, self.clock.now(), req.seqlen if answered else None)
             self._next_pass = -math.inf
 
@@ -177,9 +187,11 @@ class Overload:
             arrived = self.clock.shared(req.time_stats.wait_queue_entry_time)
             context = self.gate.arrive(self._requests.of(req).visit, arrived, _priority_of(req))
             vars(req)["gdn_context"] = context
+            self._waiting[req] = None
         return context
 
-    def _stop_holding(self, req: Req) -> None:
+    def _stop_waiting(self, req: Req) -> None:
+        self._waiting.pop(req, None)
         if (hold := self._held.pop(req, None)) is not None:
             self._count(hold)
             self._stats.held_back_now = len(self._held)
