@@ -48,7 +48,8 @@ class Policy:
         """`state_tokens` is the KV that costs as much as one state."""
         self.checkpoints: dict[int, Checkpoint] = {}
         self.protects: Callable[[object], bool] = lambda owner: False
-        """Names the owners whose leaves go only when nothing else can."""
+        self.rations: Callable[[], bool] = lambda: False
+        """While this holds, the room of an owner that is not protected is promised to others."""
         self._state_tokens = state_tokens
         self._root = Checkpoint(-1, 0)
         self._tickets = itertools.count(1)
@@ -97,6 +98,8 @@ class Policy:
         opening = checkpoint.opening if checkpoint.gain >= WINDOW else None
         for child in list(checkpoint.children.values()):
             self._move(child, checkpoint.parent, opening)
+        if not above.children and self.protects(checkpoint.owner):
+            above.owner = checkpoint.owner
         self._removed(checkpoint)
         self._rank(above)
 
@@ -133,10 +136,11 @@ class Policy:
             return not self.protects(leaf.owner) and may_leave(leaf)
 
         self._rank_all()
-        entries = _first(self._leaves, is_spare), not leaves_only and _first(self._inner, may_leave)
+        if self.rations() and (spare := _first(self._leaves, is_spare)):
+            return 0.0, spare[2]
+        leaf = _first(self._leaves, may_leave)
+        entries = leaf, not leaves_only and _first(self._inner, may_leave)
         found = [entry for entry in entries if entry]
-        if not found and (protected := _first(self._leaves, may_leave)):
-            found = [protected]
         if not found:
             return None
         score, _, checkpoint = min(found)
