@@ -1,4 +1,4 @@
-"""Serve a small model with stock SGLang and with this cache, and compare the two.
+"""Serve a small model with stock SGLang's default, its best setting and this cache, and compare.
 
 It runs on the CPU and downloads nothing.
 """
@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from sglang_gdn_cache.harness import traffic
 from sglang_gdn_cache.harness.command import workspace
-from sglang_gdn_cache.harness.contestants import DEFAULT, OURS
+from sglang_gdn_cache.harness.contestants import DEFAULT, DENSE, OURS
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.server import Server
 
@@ -69,7 +69,7 @@ def _race(folder: Path) -> dict[str, Result]:
         "Reasoning chats": traffic.chats(tokenizer, _CHATS, folder / "chats.json"),
     }
     results = {}
-    for contestant in DEFAULT, OURS:
+    for contestant in DEFAULT, DENSE, OURS:
         say(f"{contestant.name}: starting the server, which takes about a minute")
         with contestant.server(model, *flags, log=folder / "server.log") as server:
             runs = {}
@@ -113,6 +113,7 @@ def report(results: dict[str, Result]) -> int:
     align = ["left"] + ["right"] * len(results)
     print(f"\n{tabulate(rows, headers, disable_numparse=True, colalign=align)}\n")
 
+    print(f"Stock's best setting for these loads is `{' '.join(map(str, DENSE.flags))}`.")
     failures = [
         f"{name}: answers differ from transformers by more than {TOLERANCE}."
         for name, result in results.items()
@@ -123,5 +124,5 @@ def report(results: dict[str, Result]) -> int:
     for failure in failures:
         print(f"FAILED. {failure}", file=sys.stderr)
     if not failures:
-        print(f"Both servers give the answers of transformers, within {TOLERANCE}.")
+        print(f"All servers give the answers of transformers, within {TOLERANCE}.")
     return 1 if failures else 0

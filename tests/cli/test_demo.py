@@ -83,7 +83,7 @@ def running(tmp_path, monkeypatch):
 def test_the_demo_passes_and_leaves_no_process(running):
     started = descendants(running, until=lambda _: False)
     assert running.wait() == 0
-    assert "Both servers give the answers of transformers" in running.stdout.read()
+    assert "All servers give the answers of transformers" in running.stdout.read()
     assert started and not survivors(started)
 
 
