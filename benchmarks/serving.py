@@ -69,11 +69,12 @@ Rounds = dict[str, list[dict[str, float]]]
 """By contestant: the measures of each round."""
 
 
-def build_loads(tokenizer, folder: Path) -> dict[str, traffic.Load]:
+def build_loads(tokenizer, folder: Path, reply: int) -> dict[str, traffic.Load]:
+    chats = replace(CHATS, reply=reply)
     return {
         "never hits": traffic.shared_prefixes(32, users=1, prefix=1000, question=10, reply=32),
-        "chat, reasoning dropped": traffic.chats(tokenizer, CHATS, folder / "dropped.json"),
-        "chat, append-only": traffic.chats(tokenizer, CHATS, folder / "appended.json", True),
+        "chat, reasoning dropped": traffic.chats(tokenizer, chats, folder / "dropped.json"),
+        "chat, append-only": traffic.chats(tokenizer, chats, folder / "appended.json", True),
     }
 
 
@@ -87,7 +88,7 @@ def race(args: argparse.Namespace, folder: Path) -> tuple[dict[str, Rounds], dic
     model = args.model_path or small_model(folder, args.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     template = traffic.write_template(tokenizer, folder / "template.jinja")
-    loads = build_loads(tokenizer, folder)
+    loads = build_loads(tokenizer, folder, args.reply)
     loads = {name: load for name, load in loads.items() if any(word in name for word in args.load)}
     contestants = [*(TUNINGS[name] for name in args.tunings), OURS]
     # Stock's no_buffer gives up overlap, which on a CPU only delays a first token.
@@ -207,6 +208,7 @@ def parse_arguments() -> argparse.Namespace:
         help="which generated model",
     )
     parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--reply", type=positive, default=CHATS.reply, help="tokens, in a chat")
     parser.add_argument("--concurrency", type=positive, default=4)
     loads = ("never", "dropped", "append")
     parser.add_argument("--load", nargs="+", choices=loads, default=loads, help="run only these")
