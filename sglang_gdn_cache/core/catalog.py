@@ -72,8 +72,6 @@ class Catalog:
             self._tree.lock(node)
         self._enter(node, slot, save.trace or trace_of(request, depth))
         self._stats.saves[save.place] += 1
-        if request.hints and request.saved_for_hints < depth <= request.hints[-1]:
-            request.saved_for_hints = depth
         self._victims.added(request, node, depth, save.place)
 
     def take_over(self, slot: Slot) -> None:

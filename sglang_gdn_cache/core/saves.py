@@ -56,6 +56,8 @@ class Saves:
         save = Save(self.ledger.adopt(slot_id, Role.RESERVED), point.place, trace)
         request.pending.append(save)
         request.saved = point.depth
+        if request.hints and request.saved_for_hints < point.depth <= request.hints[-1]:
+            request.saved_for_hints = point.depth
         if trace:
             self._under_way.add(trace.prefix)
         return save

@@ -141,9 +141,7 @@ class GdnRadixCache(EvictingCache):
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
         event = self.manager.finished if req.finished() else self.manager.computed
-        event(request := self.requests.of(req), up_to)
-        if request.saved_for_hints:
-            vars(req)["gdn_report"]["saved"] = request.saved_for_hints
+        event(self.requests.of(req), up_to)
 
     def claim_kv_row(self, req: Req) -> bool:
         """SGLang inserts nothing of a request whose verify overran its end. Its saves hold."""
@@ -207,6 +205,10 @@ class GdnRadixCache(EvictingCache):
             # The idle batch of a data-parallel rank has no lengths.
             spans = zip(requests, batch.prefix_lens or (), batch.extend_lens or (), strict=True)
             self.manager.steps.prefill([Row(each, start, start + n) for each, start, n in spans])
+            # A request that ends with its prefill is answered before its saves are published.
+            for req, request in zip(batch.reqs, requests, strict=True):
+                if request.saved_for_hints:
+                    vars(req)["gdn_report"]["saved"] = request.saved_for_hints
 
     def after_launch(self, batch: Batch) -> None:
         self.manager.steps.launched()
