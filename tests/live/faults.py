@@ -37,8 +37,9 @@ def _spoil_books():
         is_on = lambda: Path(os.environ[SWITCH]).read_text() == fault  # noqa: E731
         setattr(owner, name, lambda *arguments: (faulty if is_on() else sound)(*arguments))
 
+    take = PoolAllocator.take
     plant("messages not found", Markers, "find", lambda *_: Boundaries())
-    plant("slot leaked", PoolAllocator, "give_back", lambda *_: None)
+    plant("slot leaked", PoolAllocator, "take", lambda self: take(self) and take(self))
 
 
 def _spoil_states():

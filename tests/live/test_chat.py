@@ -200,7 +200,7 @@ def test_two_tool_loops_restore_all_that_each_request_shares(server, reference, 
         for i, turn in enumerate(turns[1:], 1)
     ]
     print("Tokens short of all that was shared:", short)
-    assert max(short) <= 16
+    assert max(short) <= 4
     assert turns[6].cached < len(turns[0].prompt), "the template kept the reasoning"
     assert max(gap(reference, turn) for turn in turns[5:8]) < TOLERANCE
     assert counted(server, "varies_early") == varied
@@ -215,7 +215,7 @@ def test_planted_faults_fail_the_tests_above(model, reference, tmp_path):
         for fault, test, complaint in (
             ("restore skipped", chat, faults.WRONG_ANSWER),
             ("restore skipped", loops, faults.WRONG_ANSWER),
-            ("messages not found", loops, r"assert \d+ <= 16"),
+            ("messages not found", loops, r"assert \d+ <= 4"),
         ):
             switch.write_text(fault)
             with pytest.raises(AssertionError, match=complaint):
