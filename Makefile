@@ -9,6 +9,10 @@ UV := $(VENV)/bootstrap/bin/uv
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 # The tests judge a small fp32 model, which is served on the CPU. See gpu-check.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
+# What fits in a minute: the core, the frontend, the launcher, the seams and the planted races.
+QUICK := tests/core tests/engine/frontend tests/engine/launch tests/races/test_faults.py \
+	$(patsubst %,tests/engine/test_%.py,admission fences invariants metrics seams) \
+	tests/test_layout.py tests/test_public.py
 
 .PHONY: install demo test test-quick test-all lint soak gpu-check
 
@@ -30,7 +34,7 @@ test: install
 	$(PYTEST)
 
 test-quick: install
-	$(PYTEST) -m 'not (live or slow or heavy or gpu)'
+	$(PYTEST) -m 'not (live or slow or heavy)' $(QUICK)
 
 test-all: install
 	$(PYTEST) -m ''

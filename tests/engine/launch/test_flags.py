@@ -67,12 +67,14 @@ def resolve(server_args):
     return resolving_view(server_args)
 
 
+@pytest.mark.heavy
 def test_the_launchers_help_lists_our_flags(fresh_launcher):
     text, _ = fresh_launcher
     for flag in ["--enable-gdn-cache", *(settings.flag_of(f.name) for f in fields(Settings))]:
         assert f"\n  {flag}" in text
 
 
+@pytest.mark.heavy
 def test_without_the_flag_only_the_two_command_line_seams_are_wrapped(fresh_launcher):
     _, wrapped = fresh_launcher
     names = [] if seams.patched() else ["add_cli_args", "from_cli_args"]
