@@ -121,6 +121,7 @@ class TestWithTheFlag:
 
     def test_openais_marks_do_so_too_and_the_reply_says_so(self, patched):
         api = openai.OpenAI(base_url=f"{patched.url}/v1", api_key="none", max_retries=0)
+        served = api.models.list().data[0].id
         shared = "A passage that many requests have in common. " * 9
 
         def chat(kind, rest):
@@ -133,7 +134,7 @@ class TestWithTheFlag:
                 model="m", messages=chat("text", x), max_tokens=1
             ),
             lambda x: api.responses.create(
-                model="m", input=chat("input_text", x), max_output_tokens=16
+                model=served, input=chat("input_text", x), max_output_tokens=16
             ),
         ):
             patched.flush()
