@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 _CHILD = """
@@ -17,16 +17,19 @@ with open(sys.argv[1], "wb") as result:
 
 
 def on_two_ranks(function: Callable[..., object], *arguments: object) -> list[object]:
-    """Each one's result. `function` must be importable from the repository's root."""
-    results = []
-    for seed in "12":
-        with tempfile.NamedTemporaryFile() as result:
-            subprocess.run(
-                [sys.executable, "-c", _CHILD, result.name],
-                input=pickle.dumps((function, arguments)),
-                env=os.environ | {"PYTHONHASHSEED": seed},
-                cwd=Path(__file__).parents[1],
-                check=True,
-            )
-            results.append(pickle.load(result))
-    return results
+    return [in_a_process({"PYTHONHASHSEED": seed}, function, *arguments) for seed in "12"]
+
+
+def in_a_process(
+    env: Mapping[str, str], function: Callable[..., object], *arguments: object
+) -> object:
+    """`function` must be importable from the repository's root."""
+    with tempfile.NamedTemporaryFile() as result:
+        subprocess.run(
+            [sys.executable, "-c", _CHILD, result.name],
+            input=pickle.dumps((function, arguments)),
+            env={**os.environ, **env},
+            cwd=Path(__file__).parents[1],
+            check=True,
+        )
+        return pickle.load(result)

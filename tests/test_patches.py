@@ -6,9 +6,12 @@ import sys
 from email import message_from_string, policy
 
 import pytest
+from hypothesis import given
 
 from sglang_gdn_cache.engine import seams
 from testbed.fork import SERIES, apply
+from testbed.hash_seeds import in_a_process
+from tests.races.scenarios import eventful, examples, play, scenarios
 
 pytestmark = pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched already")
 every_patch = pytest.mark.parametrize("patch", SERIES, ids=lambda patch: patch.name[:4])
@@ -53,3 +56,29 @@ def test_only_the_flag_names_this_package():
     ours = re.compile(r"gdn.cache|gdn_checkpoints|\"gdn\"", re.IGNORECASE)
     naming = [p for p in SERIES if ours.search(p.read_text().partition("Subject:")[2])]
     assert list(map(subject, naming)) == ["Add --enable-gdn-cache"]
+
+
+def device_calls(drawn):
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    return seams.patched(), [play(scenario).calls for scenario in drawn]
+
+
+@pytest.mark.slow
+def test_both_routes_make_the_same_device_calls(tmp_path):
+    """So each backport does what its patch does. SGLang's preemption reads the clock."""
+    drawn = [eventful(), eventful(speculative=True)]
+    # The rig sizes unified memory without the patched configurator, so a live test has that.
+    for kind in {}, {"speculative": True}:
+
+        @examples(4)
+        @given(scenarios(**kind).filter(lambda s: not s.flags["enable_priority_scheduling"]))
+        def draw(scenario):
+            drawn.append(scenario)
+
+        draw()
+    apply(SERIES, tmp_path)
+    _, on_stock = in_a_process({}, device_calls, drawn)
+    fork = {"PYTHONPATH": str(tmp_path / "python")}
+    assert in_a_process(fork, device_calls, drawn) == (True, on_stock)

@@ -1,19 +1,17 @@
 """SGLang's prefill adder, which asks the core who waits and where a prefill is cut."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.hooked import HookedAdder
 from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import Req
-
-if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.seams.shapes import Adder as PrefillAdder
-else:
-    from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 
 
 class _Cache(Protocol):
@@ -23,25 +21,23 @@ class _Cache(Protocol):
 
     def admit(self, req: Req, take_over: bool) -> None: ...
     def mamba_evictable_size(self) -> int: ...
+    def lock(self, node_id: int) -> object: ...
+    def unlock(self, lock: object) -> None: ...
 
 
-class GdnPrefillAdder(PrefillAdder):
+class GdnPrefillAdder(HookedAdder):
     tree_cache: _Cache
     _takes_over: Req | None = None
     """The candidate that is to run in the slot of the checkpoint that it hit."""
-    _chunk_start = 0
 
     @cached_property
     def _looks_at_queue(self) -> bool:
         return self.tree_cache.overload.begin_pass(self.waiting_queue_len)
 
-    def budget_state(self) -> object:
-        """SGLang asks before it matches each candidate."""
-        return super().budget_state() if self._looks_at_queue else AddReqResult.OTHER
+    def considers_queue(self) -> bool:
+        return self._looks_at_queue
 
-    def add_one_req(
-        self, req: Req, has_chunked_req: bool, truncation_align_size: int | None
-    ) -> object:
+    def screen_req(self, req: Req, has_chunked_req: bool) -> object:
         cache = self.tree_cache
         if cache.overload.yields(req):
             return AddReqResult.OTHER
@@ -57,37 +53,28 @@ class GdnPrefillAdder(PrefillAdder):
             and admission.cut(request, start, len(request.tokens)) is not None
         ):
             return AddReqResult.OTHER  # SGLang tracks one unfinished prefill at a time.
+        self._takes_over = None
         self._reclaim_standbys(req)
         self._takes_over = req if self._only_its_hit_is_left(req) else None
-        result = super().add_one_req(req, has_chunked_req, truncation_align_size)
-        if not self.can_run_list or self.can_run_list[-1] is not req:
-            return result
-        # Only now has SGLang dropped the lock that it holds on the match while it decides.
-        cache.admit(req, take_over=self._takes_over is req)
-        return self.budget_state()
+        return None
 
-    def batch_is_full_after_rejection(self, req: Req) -> bool:
-        # SGLang would wait for a request to finish, but borrowed slots come back within a step.
-        borrowed = self.tree_cache.manager.saves.borrowed
-        return not borrowed and super().batch_is_full_after_rejection(req)
+    def on_admitted(self, req: Req) -> None:
+        self.tree_cache.admit(req, take_over=self._takes_over is req)
 
-    def floor_chunked_tokens(self, trunc_len: int, remaining: int) -> int:
+    def takes_over_its_hit(self, req: Req) -> bool:
+        return req is self._takes_over
+
+    def expects_free_slots(self) -> bool:
+        """SGLang would wait for a request to finish, but borrowed slots come back within a step."""
+        return bool(self.tree_cache.manager.saves.borrowed)
+
+    def chunk_length(self, req: Req, length: int, remaining: int) -> int:
         """End a middle chunk on a page, so that it and those after it can be saved."""
-        length = super().floor_chunked_tokens(trunc_len, remaining)
         if length >= remaining or length < self.page_size:
             return length
-        return length - (self._chunk_start + length) % self.page_size
+        return length - (req.prefix_len + length) % self.page_size
 
-    def add_chunked_req(self, req: Req, truncation_align_size: int | None = None) -> Req | None:
-        self._chunk_start = req.prefix_len
-        return super().add_chunked_req(req, truncation_align_size)
-
-    def _state_slots_for_req(self, req: Req, *, include_host_hit: bool = False) -> int:
-        if req is self._takes_over:
-            return 0
-        return super()._state_slots_for_req(req, include_host_hit=include_host_hit)
-
-    def _mamba_branch_cut(
+    def choose_cut(
         self, req: Req, *, prefix_len: int, chunk_limit: int | None, cut_alignment: int
     ) -> int | None:
         cache = self.tree_cache
@@ -96,9 +83,7 @@ class GdnPrefillAdder(PrefillAdder):
             end = min(end, prefix_len + chunk_limit)
         cut = cache.manager.admission.cut(cache.requests.of(req), prefix_len, end)
         # A cut costs a forward, which is wasted unless the save has a slot beside the row's own.
-        if cut is None or not self.memory_budget.state_slots_fit(
-            self._state_slots_for_req(req) + 1
-        ):
+        if cut is None or not self.memory_budget.state_slots_fit(self.state_slots_needed(req) + 1):
             return None
         return (cut - prefix_len) // cut_alignment * cut_alignment or None
 
@@ -106,8 +91,8 @@ class GdnPrefillAdder(PrefillAdder):
         """SGLang's budget sees free and evictable slots, and a standby is neither."""
         saves = self.tree_cache.manager.saves
         if saves.standbys:
-            needed = super()._state_slots_for_req(req, include_host_hit=True)
-            with self._lock_node(req.last_node):
+            needed = self.state_slots_needed(req, include_host_hit=True)
+            with self._match_locked(req):
                 while not self.memory_budget.state_slots_fit(needed) and saves.give_up_a_standby():
                     pass
 
@@ -119,5 +104,13 @@ class GdnPrefillAdder(PrefillAdder):
             or cache.mamba_evictable_size() != 1
         ):
             return False
-        with self._lock_node(req.last_node):
+        with self._match_locked(req):
             return not cache.mamba_evictable_size() and not self.memory_budget.state_slots_fit(1)
+
+    @contextmanager
+    def _match_locked(self, req: Req) -> Iterator[None]:
+        lock = self.tree_cache.lock(req.last_node)
+        try:
+            yield
+        finally:
+            self.tree_cache.unlock(lock)

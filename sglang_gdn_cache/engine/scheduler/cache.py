@@ -22,6 +22,7 @@ from sglang_gdn_cache.core.slots import Role, SlotId, StateError
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.report import meta_info_of
 from sglang_gdn_cache.engine.launch.settings import Settings
+from sglang_gdn_cache.engine.scheduler import backports
 from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.device import StateDevice
@@ -136,8 +137,8 @@ class GdnRadixCache(EvictingCache):
         self.manager.admit(request, depth, hit, take_over)
         self.overload.admitted(req)
         if take_over and request.live is not None:
-            kv.mamba_pool_idx = self.slots.indices[request.live.id][0]
-        kv.mamba_cow_src_index = None
+            backports.set_state_slot(kv, self.slots.indices[request.live.id][0])
+        backports.drop_state_source(kv)
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
         event = self.manager.finished if req.finished() else self.manager.computed
@@ -157,8 +158,8 @@ class GdnRadixCache(EvictingCache):
             self.manager.release(request)
             self.requests.running.pop(request, None)
             self.overload.released(req, answered=checkpointed)
-        req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None
-        req.kv.mamba_needs_clear = False
+        backports.set_state_slot(req.kv, None)
+        backports.drop_state_source(req.kv)
 
     def slot_counts(self) -> dict[str, int]:
         held = self.manager.ledger.held
@@ -195,8 +196,7 @@ class GdnRadixCache(EvictingCache):
 
     def before_launch(self, batch: Batch) -> None:
         # SGLang would clear a new slot on the forward stream, after our restore had filled it.
-        batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None
-        batch.mamba_clear_indices = None
+        backports.skip_state_init(batch)
         self.states.batch = batch
         requests = self.requests.of_running(batch.reqs)
         if batch.forward_mode.is_decode():

@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
-from sglang.srt.utils.device import async_h2d
 
 from sglang_gdn_cache.core.plan import Copy, Offer, Plan, Snapshot
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import SlotId
-from sglang_gdn_cache.engine.scheduler import snapshots
+from sglang_gdn_cache.engine.scheduler import backports, snapshots
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.requests import Requests
@@ -54,7 +53,7 @@ class StateDevice:
         self.fences.launched, self.batch = step, None
         snapshots.collect(self.layers)
         while self._offered:
-            self._offered.pop().mamba_next_track_idx = None
+            backports.withdraw_tracking_slot(self._offered.pop())
 
     def processed(self, step: int) -> None:
         self.fences.processed = step
@@ -97,10 +96,9 @@ class StateDevice:
         ]
         if moved:
             for kv, live in moved:
-                kv.mamba_pool_idx = live[0]
-            rows = self._to_device([kv.req_pool_idx for kv, _ in moved], torch.int64)
-            ids = torch.cat([live for _, live in moved]).to(torch.int32)
-            self._table.req_index_to_mamba_index_mapping[rows] = ids
+                backports.set_state_slot(kv, live[0])
+            ids = torch.cat([live for _, live in moved])
+            backports.rebind_state_slots(self._table, [kv for kv, _ in moved], ids)
 
     def _copy(self, copies: Sequence[Copy]) -> None:
         if self.restorer is None:
@@ -123,9 +121,7 @@ class StateDevice:
         """Where slots lie that the forward stream is to write, unknown to SGLang's kernels."""
         assert self.batch is not None
         ids = torch.cat([self._indices[slot] for slot in slots])
-        # With no sources SGLang copies nothing, but unified memory holds these slots in place.
-        earlier = self.batch.mamba_cow_dst_indices
-        self.batch.mamba_cow_dst_indices = ids if earlier is None else torch.cat((earlier, ids))
+        backports.declare_state_writes(self.batch, ids)
         self._in_flight.append(physical := self._physical(ids))
         return physical
 
@@ -134,31 +130,11 @@ class StateDevice:
 
     def _track(self, wanted: Sequence[Snapshot]) -> None:
         """Ask for SGLang's own snapshots: at most one for a row, on the kernel's grid."""
-        batch, by_row = self.batch, {snapshot.row: snapshot for snapshot in wanted}
-        assert batch is not None and len(by_row) == len(wanted)
-        rows = range(len(batch.reqs))
-        padding = batch.req_pool_indices.new_zeros(1, dtype=torch.int64)
-        # SGLang floors this length to its grid, but reads one on the grid as "the final state".
-        lengths = [by_row[row].depth + 1 if row in by_row else -1 for row in rows]
-        batch.mamba_track_seqlens_cpu = lengths
-        batch.mamba_prefill_track_mask_cpu = mask = [row in by_row for row in rows]
-        batch.mamba_track_seqlens = self._to_device(lengths, torch.int64)
-        batch.mamba_track_mask = self._to_device(mask, torch.bool)
-        batch.mamba_track_indices = torch.cat(
-            [self._indices[by_row[row].slot] if row in by_row else padding for row in rows]
-        )
+        by_row = {row: (depth, self._indices[slot]) for row, depth, slot in wanted}
+        assert self.batch is not None and len(by_row) == len(wanted)
+        backports.track_states(self.batch, by_row)
 
     def _offer(self, offers: Sequence[Offer], step: int) -> None:
-        mapping = self._table.req_index_to_mamba_ping_pong_track_buffer_mapping
-        # Steps alternate columns, since the previous forward may not have read its own yet.
-        column = step % mapping.shape[1]
         self._offered = [self._running[offer.request].kv for offer in offers]
-        rows = self._to_device([kv.req_pool_idx for kv in self._offered], torch.int64)
         slots = torch.cat([self._indices[offer.slot] for offer in offers])
-        mapping[rows, column] = slots.to(mapping.dtype)
-        for kv in self._offered:
-            kv.mamba_next_track_idx = column
-
-    def _to_device(self, values: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        tensor: torch.Tensor = async_h2d(values, dtype=dtype, device=self._table.device)
-        return tensor
+        backports.offer_tracking_slots(self._table, self._offered, slots, step)

@@ -5,21 +5,14 @@ SGLang's own walk runs after the policy's, so all that it counts as evictable do
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
-
-from sglang.srt.mem_cache.unified_cache.cache_action import MambaEvictExcessPathStates
 
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.hooked import HookedCache
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE, RadixTree
 from sglang_gdn_cache.engine.seams.shapes import Component, Locked, Receipt, Tracker
 
-if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.seams.shapes import TreeCache as UnifiedRadixCache
-else:
-    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-
-class EvictingCache(UnifiedRadixCache):
+class EvictingCache(HookedCache):
     manager: Manager
     tree: RadixTree
 
@@ -36,38 +29,21 @@ class EvictingCache(UnifiedRadixCache):
         self.manager.victims.unlocked(node_id)
         return super().dec_lock_ref(node_id, params, skip_swa)
 
-    def _apply_cache_action(self, action: object) -> None:
-        if not isinstance(action, MambaEvictExcessPathStates):
-            super()._apply_cache_action(action)
+    def trims_paths_on_insert(self) -> bool:
+        return False
 
-    def _evict_device_leaf(self, node_id: int, tracker: Tracker) -> object:
+    def evict_leaf(self, node_id: int, tracker: Tracker) -> object:
         parent = self.tree.parent(node_id)
-        backup = super()._evict_device_leaf(node_id, tracker)
+        backup = super().evict_leaf(node_id, tracker)
         self.manager.victims.leaf_left(node_id, parent)
         return backup
 
-    def _evict_components(
-        self,
-        request_by_type: Tracker,
-        tracker: Tracker,
-        *,
-        demand: Tracker | None = None,
-        satisfied: Callable[[], bool] | None = None,
-    ) -> None:
-        def lacks(kind: Component) -> bool:
-            if satisfied is not None:
-                shared = self.token_to_kv_pool_allocator.pools_share_memory
-                return (shared or tracker[kind] < request_by_type[kind]) and not satisfied()
-            if demand is not None and kind in demand:
-                return self._pool_available(kind) < demand[kind]
-            return tracker[kind] < request_by_type[kind]
-
+    def evict_first(self, tracker: Tracker, lacks: Callable[[Component], bool]) -> bool:
         self.tree.tracker = tracker
         done = self.manager.victims.evict(lambda: (lacks(KV), lacks(STATE)))
         self.tree.tracker = defaultdict(int)
-        if not done:
-            super()._evict_components(request_by_type, tracker, demand=demand, satisfied=satisfied)
+        return done
 
     def _evict_leaf_unseen(self, node: int, tracker: Tracker) -> object:
         """For the core, which knows what it evicts."""
-        return super()._evict_device_leaf(node, tracker)
+        return super().evict_leaf(node, tracker)

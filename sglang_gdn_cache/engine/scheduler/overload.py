@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_schedule
 
 from sglang_gdn_cache.core.manager import Manager
 from sglang_gdn_cache.core.overload import Capacity, Context, Gate
+from sglang_gdn_cache.engine.scheduler import backports
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import MatchParams, Req, TreeCache
@@ -153,7 +154,7 @@ class Overload:
             self._stats.held_back_now = len(self._held)
         elif not hold.blank:
             hold.hit, hold.matched = hit, now
-        req.kv.mamba_cow_src_index = None
+        backports.drop_state_source(req.kv)
         self._held_in_pass += 1
         self._held_priority, self._next_pass = context.priority, now + _PASS_SECONDS
         return True

@@ -12,6 +12,7 @@ from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
 from sglang_gdn_cache.engine.launch.prefill import why_cuts
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.scheduler.backports import has_extra_slot_state
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.engine.scheduler.usage import Pools
@@ -97,8 +98,7 @@ def _check_pool(state: StateStorage, slots: int) -> None:
             f"for a checkpoint, but the pool has {slots}. Raise --max-mamba-cache-size or "
             "--mamba-full-memory-ratio."
         )
-    pool = state.pool
-    if state.own_state or getattr(pool, "_slot_siblings", ()) or getattr(pool, "extra_parts", ()):
+    if state.own_state or has_extra_slot_state(state.pool):
         raise ValueError(
             "This model keeps more state in a slot than the conv window and the SSM matrix "
             f"that a restore copies. Drop {ENABLE_FLAG}."

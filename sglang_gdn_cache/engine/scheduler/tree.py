@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import BaseEvictionResult
 
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Node, SlotId, StateError
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.hooked import HookedCache
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import (
     Component,
@@ -18,7 +18,6 @@ from sglang_gdn_cache.engine.seams.shapes import (
     InsertResult,
     Req,
     Tracker,
-    TreeCache,
 )
 
 KV: Component = ComponentType.FULL
@@ -30,7 +29,7 @@ class RadixTree:
 
     def __init__(
         self,
-        cache: TreeCache,
+        cache: HookedCache,
         requests: Requests,
         allocator: PoolAllocator,
         insert: Callable[..., None],
@@ -119,15 +118,11 @@ class RadixTree:
         self._cache.evict(EvictParams(mamba_num=1))
 
     def drop_states_above(self, node: Node, keep: Sequence[Node]) -> None:
-        core, result = self._core, BaseEvictionResult()
+        core = self._core
         held = [(kept, core.inc_lock_ref(kept, (KV,)).to_dec_params()) for kept in keep]
-        core.evict_excess_path_states(
-            node, result.device_frees, result.host_frees, result.cache_actions
-        )
+        self.tracker[STATE] += self._cache.trim_path(node)
         for kept, receipt in held:
             core.dec_lock_ref(kept, receipt)
-        self.tracker[STATE] += len(result.device_frees.get(STATE, ()))
-        self._cache._apply_eviction_result(result)
 
     def prepare_for_caching_req(
         self, req: Req, insert_params: InsertParams, token_ids_len: int, is_finished: bool

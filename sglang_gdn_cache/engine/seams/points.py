@@ -40,7 +40,36 @@ _BY_CLASS = {
     },
     "mem_cache.unified_radix_cache.UnifiedRadixCache": {
         "set_state_checkpoint_owner": "(self, owner)",
+        "evict_first": "(self, tracker, lacks)",
+        "evict_leaf": "(self, node_id, tracker)",
+        "trim_path": "(self, node_id)",
+        "trims_paths_on_insert": "(self)",
     },
+    "managers.scheduler_components.prefill_admission.PrefillAdder": {
+        "considers_queue": "(self)",
+        "screen_req": "(self, req, has_chunked_req)",
+        "on_admitted": "(self, req)",
+        "expects_free_slots": "(self)",
+        "takes_over_its_hit": "(self, req)",
+        "state_slots_needed": "(self, req, *, include_host_hit=False)",
+        "choose_cut": "(self, req, *, prefix_len, chunk_limit, cut_alignment)",
+        "chunk_length": "(self, req, length, remaining)",
+    },
+    "managers.req.ReqKvInfo": {
+        "set_state_slot": "(self, slot)",
+        "drop_state_source": "(self)",
+        "withdraw_tracking_slot": "(self)",
+    },
+    "mem_cache.state_slot_columns.StateSlotColumns": {
+        "rebind_state_slots": "(self, kvs, slots)",
+        "offer_tracking_slots": "(self, kvs, slots, step)",
+    },
+    "managers.schedule_batch.ScheduleBatch": {
+        "skip_state_init": "(self)",
+        "declare_state_writes": "(self, slots)",
+        "track_states": "(self, wanted)",
+    },
+    "mem_cache.memory_pool.MambaPool": {"has_extra_slot_state": "(self)"},
 }
 
 POINTS = {

@@ -6,7 +6,6 @@ mypy holds our code to these, and `check` holds SGLang to them.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -332,7 +331,6 @@ class Adder(Protocol):
     def batch_is_full_after_rejection(self, req: Req) -> bool: ...
     def floor_chunked_tokens(self, trunc_len: int, remaining: int) -> int: ...
     def _state_slots_for_req(self, req: Req, *, include_host_hit: bool = False) -> int: ...
-    def _lock_node(self, last_node: int) -> AbstractContextManager[object]: ...
 
 
 @shape_of("managers.scheduler.Scheduler")

@@ -215,6 +215,123 @@ _ON_STOCK_ONLY = (
         upstream=_META_INFO,
         points="request_meta_info",
     ),
+    *_members(
+        Use.OVERRIDDEN,
+        _ADDER,
+        {
+            "add_one_req": "(self, req, has_chunked_req, truncation_align_size)",
+            "budget_state": "(self)",
+            "batch_is_full_after_rejection": "(self, req)",
+            "_state_slots_for_req": "(self, req, *, include_host_hit=False)",
+        },
+        why="Admits a request with one slot, which may be that of its hit, or holds it back.",
+        upstream="Ask the cache whether a request may enter, and at what cost in slots.",
+        points=(
+            "considers_queue screen_req on_admitted expects_free_slots "
+            "takes_over_its_hit state_slots_needed"
+        ),
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _ADDER,
+        {
+            "add_chunked_req": "(self, req, truncation_align_size=)",
+            "floor_chunked_tokens": "(self, trunc_len, remaining)",
+            "_mamba_branch_cut": "(self, req, *, prefix_len, chunk_limit, cut_alignment)",
+        },
+        why="Ends a prefill chunk where a checkpoint is wanted.",
+        upstream="Ask the cache where a chunk ends.",
+        points="choose_cut chunk_length",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _CACHE,
+        {
+            "_apply_cache_action": "(self, action)",
+            "_evict_device_leaf": "(self, node_id, tracker)",
+            "_evict_components": "(self, request_by_type, tracker, *, demand=, satisfied=)",
+        },
+        why="Our policy follows frees, and evicts before SGLang's walk does.",
+        upstream=_CHOOSE_VICTIMS,
+        points="evict_first evict_leaf trims_paths_on_insert",
+    ),
+    *_members(
+        Use.CALLED,
+        _CACHE,
+        {"_pool_available": "(self, component_type)"},
+        why="Shows what an eviction still lacks.",
+        upstream=_CHOOSE_VICTIMS,
+        points="evict_first",
+    ),
+    *_members(
+        Use.CALLED,
+        f"{_SRT}.mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
+        {
+            "evict_excess_path_states": (
+                "(self, tail_node_id, device_frees, host_frees, cache_actions)"
+            )
+        },
+        why="With a cap of zero, the only way to drop an inner node's state.",
+        upstream="Let the tree core drop the state of a named node.",
+        points="trim_path",
+    ),
+    *_members(
+        Use.WRITTEN,
+        _BATCH,
+        _fields("mamba_cow_src_indices mamba_cow_dst_indices mamba_clear_indices"),
+        why="Our restore replaces SGLang's copy and clear. The second lists our snapshots' slots.",
+        upstream=_OWN_SLOTS,
+        points="skip_state_init declare_state_writes",
+    ),
+    *_members(
+        Use.WRITTEN,
+        _BATCH,
+        _fields(
+            "mamba_track_mask mamba_track_indices mamba_track_seqlens mamba_track_seqlens_cpu "
+            "mamba_prefill_track_mask_cpu"
+        ),
+        why="Asks a prefill for a snapshot in a reserved slot.",
+        upstream="A batch method that requests one snapshot.",
+        points="track_states",
+    ),
+    *_members(
+        Use.WRITTEN,
+        f"{_SRT}.managers.req.ReqKvInfo",
+        _fields("mamba_pool_idx mamba_cow_src_index mamba_needs_clear mamba_next_track_idx"),
+        why="A request changes slots at a promotion, and the cache frees them.",
+        upstream=_OWN_SLOTS,
+        points="set_state_slot drop_state_source withdraw_tracking_slot",
+    ),
+    *(
+        seam
+        for table in _REQUEST_TABLES
+        for seam in _members(
+            Use.WRITTEN,
+            table,
+            _fields(
+                "req_index_to_mamba_index_mapping req_index_to_mamba_ping_pong_track_buffer_mapping"
+            ),
+            why="Points a row at its new live slot, and offers a verify a slot for its snapshot.",
+            upstream=_OWN_SLOTS,
+            points="rebind_state_slots offer_tracking_slots",
+        )
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.mem_cache.memory_pool.MambaPool",
+        _fields("_slot_siblings"),
+        why="Start-up refuses a slot that holds more than a restore copies.",
+        upstream=_LIST_STATE,
+        points="has_extra_slot_state",
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.mem_cache.kv.layout.state.StateView",
+        _fields("extra_parts"),
+        why="The same for unified memory.",
+        upstream=_LIST_STATE,
+        points="has_extra_slot_state",
+    ),
     Seam(
         Use.READ,
         f"{_SRT}.plugins.hook_registry.HookRegistry._hooks",
@@ -227,36 +344,6 @@ _ON_STOCK_ONLY = (
 
 # An override is listed even where its name is public: after a rename it would never be called.
 _ON_BOTH_ROUTES = (
-    *_members(
-        Use.OVERRIDDEN,
-        _ADDER,
-        {
-            "add_one_req": "(self, req, has_chunked_req, truncation_align_size)",
-            "budget_state": "(self)",
-            "batch_is_full_after_rejection": "(self, req)",
-            "_state_slots_for_req": "(self, req, *, include_host_hit=False)",
-        },
-        why="Admits a request with one slot, which may be that of its hit, or holds it back.",
-        upstream="Ask the cache whether a request may enter, and at what cost in slots.",
-    ),
-    *_members(
-        Use.CALLED,
-        _ADDER,
-        {"_lock_node": "(self, last_node, *, lock_host=False)"},
-        why="Shows whether a hit is the last evictable checkpoint.",
-        upstream="Ask the cache whether a request may enter, and at what cost in slots.",
-    ),
-    *_members(
-        Use.OVERRIDDEN,
-        _ADDER,
-        {
-            "add_chunked_req": "(self, req, truncation_align_size=)",
-            "floor_chunked_tokens": "(self, trunc_len, remaining)",
-            "_mamba_branch_cut": "(self, req, *, prefix_len, chunk_limit, cut_alignment)",
-        },
-        why="Ends a prefill chunk where a checkpoint is wanted.",
-        upstream="Ask the cache where a chunk ends.",
-    ),
     *_members(
         Use.OVERRIDDEN,
         _CACHE,
@@ -280,67 +367,16 @@ _ON_BOTH_ROUTES = (
         {
             "inc_lock_ref": "(self, node_id, skip_lock_components=())",
             "dec_lock_ref": "(self, node_id, params, skip_swa=False)",
-            "_apply_cache_action": "(self, action)",
-            "_evict_device_leaf": "(self, node_id, tracker)",
-            "_evict_components": "(self, request_by_type, tracker, *, demand=, satisfied=)",
         },
-        why="Our policy follows locks and frees, and evicts before SGLang's walk does.",
-        upstream=_CHOOSE_VICTIMS,
+        why="Our policy follows locks, which the tree core does not show.",
+        upstream="Let the tree core say which nodes are locked.",
     ),
     *_members(
         Use.CALLED,
         _CACHE,
-        {"_pool_available": "(self, component_type)", "_apply_eviction_result": "(self, result)"},
-        why="Shows what an eviction still lacks, and carries one out.",
+        {"_apply_eviction_result": "(self, result)"},
+        why="Carries an eviction out.",
         upstream=_CHOOSE_VICTIMS,
-    ),
-    *_members(
-        Use.CALLED,
-        f"{_SRT}.mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
-        {
-            "evict_excess_path_states": (
-                "(self, tail_node_id, device_frees, host_frees, cache_actions)"
-            )
-        },
-        why="With a cap of zero, the only way to drop an inner node's state.",
-        upstream="Let the tree core drop the state of a named node.",
-    ),
-    *_members(
-        Use.WRITTEN,
-        _BATCH,
-        _fields("mamba_cow_src_indices mamba_cow_dst_indices mamba_clear_indices"),
-        why="Our restore replaces SGLang's copy and clear. The second lists our snapshots' slots.",
-        upstream=_OWN_SLOTS,
-    ),
-    *_members(
-        Use.WRITTEN,
-        _BATCH,
-        _fields(
-            "mamba_track_mask mamba_track_indices mamba_track_seqlens mamba_track_seqlens_cpu "
-            "mamba_prefill_track_mask_cpu"
-        ),
-        why="Asks a prefill for a snapshot in a reserved slot.",
-        upstream="A batch method that requests one snapshot.",
-    ),
-    *_members(
-        Use.WRITTEN,
-        f"{_SRT}.managers.req.ReqKvInfo",
-        _fields("mamba_pool_idx mamba_cow_src_index mamba_needs_clear mamba_next_track_idx"),
-        why="A request changes slots at a promotion, and the cache frees them.",
-        upstream=_OWN_SLOTS,
-    ),
-    *(
-        seam
-        for table in _REQUEST_TABLES
-        for seam in _members(
-            Use.WRITTEN,
-            table,
-            _fields(
-                "req_index_to_mamba_index_mapping req_index_to_mamba_ping_pong_track_buffer_mapping"
-            ),
-            why="Points a row at its new live slot, and offers a verify a slot for its snapshot.",
-            upstream=_OWN_SLOTS,
-        )
     ),
     *_members(
         Use.WRITTEN,
@@ -362,20 +398,6 @@ _ON_BOTH_ROUTES = (
         _fields("_fenced_write_acks"),
         why="A restore waits for the write-back of a slot that it may have been handed.",
         upstream="Let the cache ask which transfers touch a slot.",
-    ),
-    *_members(
-        Use.READ,
-        f"{_SRT}.mem_cache.memory_pool.MambaPool",
-        _fields("_slot_siblings"),
-        why="Start-up refuses a slot that holds more than a restore copies.",
-        upstream=_LIST_STATE,
-    ),
-    *_members(
-        Use.READ,
-        f"{_SRT}.mem_cache.kv.layout.state.StateView",
-        _fields("extra_parts"),
-        why="The same for unified memory.",
-        upstream=_LIST_STATE,
     ),
 )
 
