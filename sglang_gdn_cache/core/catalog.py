@@ -1,11 +1,12 @@
-"""The checkpoints, by tree node: how each comes, is pinned and leaves."""
+"""The checkpoints, by tree node: how each comes, is pinned, changes tier and leaves."""
 
 from dataclasses import dataclass
 
 from sglang_gdn_cache.core.misses import Evidence, trace_of
-from sglang_gdn_cache.core.ports import Tree
+from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.ports import Host, Tree
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.reasons import Reason, Skip, Tier
 from sglang_gdn_cache.core.request import Request, Save, Trace
 from sglang_gdn_cache.core.slots import Ledger, Node, Slot, SlotId, StateError
 from sglang_gdn_cache.core.stats import Stats
@@ -15,16 +16,31 @@ from sglang_gdn_cache.core.victims import Victims
 @dataclass(eq=False, slots=True)
 class Entry:
     node: Node
-    slot: Slot
+    slot: Slot | None
+    """None while the state is on the host alone."""
     trace: Trace
+    below: Tier = Tier.HOST
+    """The tier that it is in without a slot, or was last loaded from. What storage has brought
+    to the host counts as storage's until it has been on the device."""
+
+    @property
+    def tier(self) -> Tier:
+        return self.below if self.slot is None else Tier.DEVICE
 
 
 class Catalog:
     """It alone tells `Victims` which checkpoints there are, and locks a node for a pin."""
 
     def __init__(
-        self, tree: Tree, ledger: Ledger, victims: Victims, evidence: Evidence, stats: Stats
+        self,
+        tree: Tree,
+        ledger: Ledger,
+        victims: Victims,
+        evidence: Evidence,
+        stats: Stats,
+        host: Host | None = None,
     ) -> None:
+        self._host = host
         self._tree, self._ledger, self._victims = tree, ledger, victims
         self._evidence, self._stats = evidence, stats
         self.entries: dict[Node, Entry] = {}
@@ -36,12 +52,12 @@ class Catalog:
 
     def hit(self, request: Request, depth: int, slot_id: SlotId) -> Slot:
         """The checkpoint that `request` matched, which the tree holds in `slot_id`."""
-        node = self._tree.node_of(request)
-        if (entry := self.entries.get(node)) is None:
-            # The host tier brought it back, into a slot of its own choosing.
-            slot = self._ledger.adopt_loaded(slot_id, depth, node)
-            entry = self._enter(node, slot, trace_of(request, depth))
-        if entry.slot.id != slot_id:
+        entry = self.entries.get(self._tree.node_of(request))
+        if (
+            entry is None
+            or entry.slot is None
+            or (entry.slot.id, entry.slot.depth) != (slot_id, depth)
+        ):
             raise StateError(f"request {request.name} matched a state that is not its node's")
         request.begins_with(entry.trace.prefix)
         return entry.slot
@@ -70,36 +86,70 @@ class Catalog:
         self._ledger.publish(slot, node)
         if slot.pins:
             self._tree.lock(node)
-        self._enter(node, slot, save.trace or trace_of(request, depth))
         self._stats.saves[save.place] += 1
-        self._victims.added(request, node, depth, save.place)
+        if (entry := self.entries.get(node)) is not None:
+            self._move(entry, slot)
+        else:
+            self._enter(node, slot, save.trace or trace_of(request, depth))
+            self._victims.added(request, node, depth, save.place)
+
+    def fetched(self, request: Request, node: Node, depth: int) -> None:
+        """Storage has brought the state after the request's first `depth` tokens to the host."""
+        if node not in self.entries:
+            entry = self._enter(node, None, trace_of(request, depth))
+            self._victims.added(request, node, depth, Place.PROMPT)
+            self._move(entry, None)
+            entry.below = Tier.STORAGE
+
+    def loaded(self, node: Node, slot_id: SlotId) -> None:
+        """The host is bringing a state back, into a slot of its own choosing."""
+        entry = self.entries[node]
+        self._move(entry, self._ledger.adopt_loaded(slot_id, entry.trace.prefix.depth, node))
 
     def take_over(self, slot: Slot) -> None:
         """Take `slot`, the only evictable checkpoint, off its node and make it live."""
         assert slot.node is not None
-        self._taken_over = self.entries[slot.node]
+        entry = self._taken_over = self.entries[slot.node]
         self._tree.evict_a_state()
         self._taken_over = None
-        if slot.node in self.entries:
+        if entry.slot is not None:
             raise StateError("the tree kept a checkpoint that a request was admitted to take over")
         self._ledger.take_over(slot)
 
     def freed(self, slot: Slot) -> None:
-        """The tree has let a checkpoint go."""
+        """The tree has let a checkpoint's slot go."""
         assert slot.node is not None
-        entry = self.entries.pop(slot.node)
-        self._by_prefix.pop(entry.trace.prefix, None)
-        self._victims.removed(entry.node)
-        self._evidence.record(entry.trace, Reason.EVICTED)
+        entry = self.entries[slot.node]
+        if self._host is not None and self._host.has_state(entry.node):
+            self._move(entry, None)
+            entry.below = Tier.HOST
+        else:
+            self._forget(entry, Tier.DEVICE)
         self._stats.evictions += 1
         if entry is not self._taken_over:
             self._ledger.release(slot)
+
+    def left_host(self, node: Node) -> None:
+        if (entry := self.entries.get(node)) is not None and entry.slot is None:
+            self._forget(entry, Tier.HOST)
+
+    def _move(self, entry: Entry, slot: Slot | None) -> None:
+        entry.slot = slot
+        self._victims.policy.move(entry.node, on_host=slot is None)
+
+    def _forget(self, entry: Entry, tier: Tier) -> None:
+        entry.slot = None
+        del self.entries[entry.node]
+        self._by_prefix.pop(entry.trace.prefix, None)
+        self._victims.removed(entry.node)
+        self._evidence.record(entry.trace, Reason.EVICTED, None if self._host is None else tier)
+        self._stats.tier_evictions[tier] += 1
 
     def _check_key(self, slot: Slot, depth: int) -> None:
         """The one door into the tree: a state enters only under a key of its own depth."""
         if not slot.warm or slot.depth != depth:
             raise StateError(f"a state of depth {slot.depth} was keyed by {depth} tokens")
 
-    def _enter(self, node: Node, slot: Slot, trace: Trace) -> Entry:
+    def _enter(self, node: Node, slot: Slot | None, trace: Trace) -> Entry:
         entry = self.entries[node] = self._by_prefix[trace.prefix] = Entry(node, slot, trace)
         return entry

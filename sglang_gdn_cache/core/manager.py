@@ -7,7 +7,8 @@ from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.eviction import Policy
 from sglang_gdn_cache.core.misses import Evidence
 from sglang_gdn_cache.core.placement import Placement
-from sglang_gdn_cache.core.ports import Allocator, Device, Tree
+from sglang_gdn_cache.core.ports import Allocator, Device, Host, Tree
+from sglang_gdn_cache.core.reasons import Loss, Tier
 from sglang_gdn_cache.core.repeats import Repeats
 from sglang_gdn_cache.core.reports import Report, report
 from sglang_gdn_cache.core.request import Phase, Request
@@ -15,6 +16,7 @@ from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, SlotId
 from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.core.steps import Steps
+from sglang_gdn_cache.core.tiers import TieredVictims
 from sglang_gdn_cache.core.victims import Victims
 
 
@@ -30,8 +32,9 @@ class Manager:
         new_policy: Callable[[float], Policy],
         max_waits: int,
         draft_tokens: int = 0,
+        host: Host | None = None,
     ) -> None:
-        self._tree, self._allocator, self._device = tree, allocator, device
+        self._tree, self._allocator, self._device, self._host = tree, allocator, device, host
         self._max_waits, self._draft_tokens = max_waits, draft_tokens
         self.policy = new_policy(allocator.state_tokens)
         self.placement = placement
@@ -47,10 +50,18 @@ class Manager:
         if self.repeats is not None:
             self.repeats.clear()
 
-    def explain(self, request: Request, restored: int) -> Report:
-        """Count a request's first admission, and say why it starts from `restored`."""
+    def explain(
+        self, request: Request, restored: int, loaded: bool = False, left_below: Loss | None = None
+    ) -> Report:
+        """Count a request's first admission, and say why it starts from `restored`.
+
+        If that is `loaded`, the state is on its way from the host. `left_below` is a deeper
+        checkpoint that a lower tier could not bring.
+        """
         self.victims.admitted(request)
-        return report(request, restored, self.placement, self.evidence, self.repeats, self.stats)
+        tier = self.catalog.entries[self._tree.node_of(request)].below if loaded else Tier.DEVICE
+        known = self.placement, self.evidence, self.repeats
+        return report(request, restored, tier, left_below, *known, self.stats)
 
     def admit(
         self, request: Request, restored: int, hit: SlotId | None, take_over: bool = False
@@ -68,6 +79,7 @@ class Manager:
             self.catalog.pin(request.source)
         elif restored:
             request.live = self.ledger.adopt_loaded(self._allocator.bound_to(request), restored)
+            self.stats.restores += 1
         if request.may_save:
             self.admission.leaders[request] = None
 
@@ -94,18 +106,15 @@ class Manager:
 
     def freed(self, slot_id: SlotId) -> None:
         """The tree has let the state in `slot_id` go."""
-        if (slot := self.ledger.slots.get(slot_id)) is not None:
-            self.catalog.freed(slot)
-        else:  # The host tier loaded it, and no request hit it on the device.
-            self.stats.evictions += 1
-            self._allocator.give_back(slot_id)
+        self.catalog.freed(self.ledger.slots[slot_id])
 
     def _start_empty(self, steps_so_far: int) -> None:
-        tree, allocator = self._tree, self._allocator
+        tree, allocator, host = self._tree, self._allocator, self._host
         self.ledger = Ledger(allocator.give_back)
         self.evidence = Evidence()
-        self.victims = Victims(tree, allocator, self.policy, self.placement.page)
-        self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats)
+        choosing = tree, allocator, self.policy, self.placement.page
+        self.victims = Victims(*choosing) if host is None else TieredVictims(*choosing, host)
+        self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats, host)
         self.admission = Admission(self.placement, self._max_waits)
         below = allocator, self._device, self.ledger, self.catalog
         self.saves = Saves(*below, self.victims, self.evidence, self.stats)

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from sglang_gdn_cache.core.prefix import Namespace, fingerprint
-from sglang_gdn_cache.core.reasons import Loss, Reason
+from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.core.request import Request, Trace
 
 _WINDOW = 4
@@ -24,13 +24,13 @@ class Evidence:
 
     def __init__(self, shelves: int = 32768) -> None:
         self._capacity = shelves
-        self._shelves: OrderedDict[tuple[Namespace, int], dict[Trace, Reason]] = OrderedDict()
+        self._shelves: OrderedDict[tuple[Namespace, int], dict[Trace, Loss]] = OrderedDict()
 
-    def record(self, trace: Trace, reason: Reason) -> None:
+    def record(self, trace: Trace, reason: Reason, tier: Tier | None = None) -> None:
         shelf = self._shelves.setdefault(trace.shelf, {})
         self._shelves.move_to_end(trace.shelf)
         shelf.pop(trace, None)
-        shelf[trace] = reason
+        shelf[trace] = Loss(trace.prefix.depth, reason, tier)
         if len(shelf) > _PER_SHELF:
             del shelf[next(iter(shelf))]
         if len(self._shelves) > self._capacity:
@@ -49,7 +49,7 @@ class Evidence:
                         and _ending(request, depth) == trace.ending
                         and request.prefix(depth) == trace.prefix
                     ):
-                        return Loss(depth, shelf[trace])
+                        return shelf[trace]
             top = anchor - 1
         return None
 

@@ -11,10 +11,6 @@ from sglang_gdn_cache.core.slots import Node, SlotId
 class Tree(Protocol):
     """The radix tree. It reports each state that it lets go to `Manager.freed`."""
 
-    @property
-    def follows_policy(self) -> bool:
-        """False with a lower tier, where eviction is a transfer that the tree arranges."""
-
     def node_of(self, request: Request) -> Node:
         """The deepest node that `request` has matched or inserted."""
 
@@ -53,6 +49,71 @@ class Tree(Protocol):
 
     def drop_states_above(self, node: Node, keep: Sequence[Node]) -> None:
         """Free the states of the unlocked ancestors with one child, except those of `keep`."""
+
+
+class Host(Protocol):
+    """The tree's lower tier, with a pool for KV and one for states.
+
+    It reports each state that it lets go to `Catalog.left_host`.
+    """
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def free_tokens(self) -> int: ...
+
+    @property
+    def free_slots(self) -> int: ...
+
+    @property
+    def state_tokens(self) -> float:
+        """The KV that takes as many bytes as a state."""
+
+    @property
+    def stores(self) -> bool:
+        """Whether checkpoints are copied through it to storage while they are on the device."""
+
+    def has_state(self, node: Node) -> bool:
+        """False for a node that has left the tree."""
+
+    def is_device_leaf(self, node: Node) -> bool:
+        """Whether its KV is on the device, unlocked, and none below it is."""
+
+    def is_held(self, node: Node) -> bool:
+        """Whether a transfer, or a request about to start, uses its place on the host."""
+
+    def is_needed(self, node: Node) -> bool:
+        """Whether it has a state in either tier, a child or a transfer."""
+
+    def uncopied(self, node: Node, span: int = 1) -> int:
+        """The KV that the host lacks, in the nodes of the last `span` tokens down to `node`."""
+
+    def store(self, node: Node) -> None:
+        """Copy a checkpoint and its path to storage, soon."""
+
+    def move_down(self, node: Node) -> None:
+        """Move a device leaf, with its state if it has one."""
+
+    def move_state_down(self, node: Node) -> None: ...
+
+    def drop_device_state(self, node: Node) -> None: ...
+
+    def drop_leaf(self, node: Node) -> None: ...
+
+    def drop_from_host(self, node: Node) -> None:
+        """Drop a state, and the KV that is on the host for its sake alone."""
+
+    def drop_bare_leaves(self, tokens: int) -> None:
+        """Drop the KV that has no state below it, unless `tokens` are free."""
+
+    def drop_kv_copies(self, tokens: int, spared: Node | None) -> bool:
+        """Drop KV that the device has too, until `tokens` are free. False if there is none.
+
+        The path to `spared` stays.
+        """
+
+    def drop_a_state_copy(self) -> bool: ...
 
 
 class Allocator(Protocol):

@@ -7,6 +7,12 @@ from typing import NamedTuple
 INCIDENTAL_TOKENS = 16
 
 
+class Tier(StrEnum):
+    DEVICE = "device"
+    HOST = "host"
+    STORAGE = "storage"
+
+
 class Reason(StrEnum):
     HIT = "hit"
     NEW_PROMPT = "new_prompt"
@@ -15,6 +21,9 @@ class Reason(StrEnum):
     EVICTED = "evicted"
     VARIES_EARLY = "varies_early"
     PROMPT_LOGPROBS = "prompt_logprobs"
+    NOT_LOADED = "not_loaded"
+    STORAGE_MISMATCH = "storage_mismatch"
+    STORAGE_DAMAGED = "storage_damaged"
 
 
 class Skip(StrEnum):
@@ -37,6 +46,8 @@ class Loss(NamedTuple):
 
     depth: int
     reason: Reason
+    tier: Tier | None = None
+    """Where it was last, on a server with a host tier."""
 
 
 def explain(kv_matched: int, restored: int, loss: Loss | None, slack: int) -> tuple[Reason, int]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sglang_gdn_cache.core.misses import Evidence
 from sglang_gdn_cache.core.placement import Placement
-from sglang_gdn_cache.core.reasons import Reason, explain
+from sglang_gdn_cache.core.reasons import Loss, Reason, Tier, explain
 from sglang_gdn_cache.core.repeats import LEAST_REPEATED, Repeat, Repeats
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.stats import Stats
@@ -18,10 +18,17 @@ class Report(NamedTuple):
     restored: int
     reason: Reason
     repeat: Repeat | None = None
+    tier: Tier | None = None
+    """Where the restored checkpoint came from."""
+    lost_in: Tier | None = None
 
     def as_json(self) -> dict[str, int | str]:
         fields: dict[str, int | str] = {"kv_matched": self.kv_matched, "restored": self.restored}
         fields["reason"] = self.reason.value
+        if self.tier is not None:
+            fields["tier"] = self.tier.value
+        if self.lost_in is not None:
+            fields["lost_in"] = self.lost_in.value
         if self.repeat is not None:
             fields |= {"parted_at": self.repeat.parted_at, "repeated": self.repeat.tokens}
         return fields
@@ -30,6 +37,8 @@ class Report(NamedTuple):
 def report(
     request: Request,
     restored: int,
+    tier: Tier,
+    left_below: Loss | None,
     placement: Placement,
     evidence: Evidence,
     repeats: Repeats | None,
@@ -38,6 +47,8 @@ def report(
     """Also counts the request. Its reason is the cause that cost it the most tokens."""
     kv_matched = max(request.kv_matched, restored)
     loss = evidence.deepest(request, restored, request.match_limit)
+    if left_below is not None and left_below.depth - restored >= placement.slack:
+        loss = left_below._replace(depth=max(left_below.depth, loss.depth if loss else 0))
     reason, lost = explain(kv_matched, restored, loss, placement.slack)
     known = restored + lost
     seen = repeats.observe(request.tokens, request.namespace, known) if repeats else Repeat(known)
@@ -53,7 +64,9 @@ def report(
     stats.requests[reason] += 1
     stats.prompt_tokens += request.prompt_length
     stats.tokens_restored += restored
-    return Report(kv_matched, restored, reason, repeat)
+    stats.tier_restores[tier] += bool(restored)
+    lost_in = loss.tier if loss is not None and reason is loss.reason else None
+    return Report(kv_matched, restored, reason, repeat, tier if restored else None, lost_in)
 
 
 def _is_capped(request: Request, kv_matched: int, reason: Reason, placement: Placement) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.reasons import Reason, Skip, Tier
 
 METRIC_PREFIX = "sglang:gdn_cache_"
 
@@ -14,7 +14,9 @@ class Stats:
     saves: Counter[Place] = field(default_factory=Counter)
     skips: Counter[Skip] = field(default_factory=Counter)
     restores: int = 0
+    tier_restores: Counter[Tier] = field(default_factory=Counter)
     evictions: int = 0
+    tier_evictions: Counter[Tier] = field(default_factory=Counter)
     requests: Counter[Reason] = field(default_factory=Counter)
     tokens_lost: Counter[Reason] = field(default_factory=Counter)
     tokens_restored: int = 0

@@ -26,13 +26,12 @@ class Victims:
         self._stateless_below: dict[Node, Node] = {}
 
     def admitted(self, request: Request) -> None:
-        if self._tree.follows_policy:
-            self.policy.admit(request.visit, self._tree.node_of(request))
-            self._favours.admitted(request, self._tree.node_of(request))
+        self.policy.admit(request.visit, self._tree.node_of(request))
+        self._favours.admitted(request, self._tree.node_of(request))
 
     def worth_saving(self, request: Request, depth: int, place: Place) -> bool:
         """False if the save is worth less than the checkpoint that it would evict."""
-        if not self._tree.follows_policy or depth > len(request.tokens):
+        if depth > len(request.tokens):
             return True
         parent = self._checkpoint_at_or_above(self._tree.node_of(request))
         score = self.policy.offer(request.visit, depth, place, parent)
@@ -42,12 +41,9 @@ class Victims:
             return True
         if self._favours.is_crowded(request):
             return True
-        victim = self.policy.cheapest(self._may_leave)
-        return victim is None or score >= victim[0]
+        return self._outranks_a_victim(score)
 
     def added(self, request: Request, node: Node, depth: int, place: Place) -> None:
-        if not self._tree.follows_policy:
-            return
         parent, visit = self._checkpoint_at_or_above(self._tree.parent(node)), request.visit
         others = self.policy.maybe_below(visit, depth, parent) if self._children(node) else []
         below = [other for other in others if self._is_below(other, node, parent)]
@@ -70,15 +66,14 @@ class Victims:
 
     def evict(self, lacks: Lacks) -> bool:
         """Evict until nothing is lacking. False if the policy has no victim left before that."""
-        while self._tree.follows_policy:
+        while True:
             lacks_kv, lacks_slot = lacks()
             if not lacks_kv and not lacks_slot:
                 return True
             if lacks_kv and self.stateless:
                 self.prune(next(iter(self.stateless)))
             elif not self._evict_cheapest(lacks_slot):
-                break
-        return False
+                return False
 
     def prune(self, node: Node) -> None:
         """Evict `node` and the nodes above it, as far as no checkpoint or request needs them."""
@@ -104,6 +99,10 @@ class Victims:
         else:
             self._drop_state(checkpoint)
         return True
+
+    def _outranks_a_victim(self, score: float) -> bool:
+        victim = self.policy.cheapest(self._may_leave)
+        return victim is None or score >= victim[0]
 
     def _may_leave(self, checkpoint: Checkpoint) -> bool:
         return self._may_evict_leaf(checkpoint) or self._may_drop_state(checkpoint)
@@ -141,7 +140,7 @@ class Victims:
         return node if node in self.stateless else None
 
     def _note_if_stateless(self, node: Node) -> None:
-        if self._tree.follows_policy and self._tree.lacks_state(node):
+        if self._tree.lacks_state(node):
             self.stateless[node] = None
             if (above := self._checkpoint_at_or_above(node)) is not None:
                 self._stateless_below[above] = node

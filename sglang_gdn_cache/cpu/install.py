@@ -123,6 +123,9 @@ def _install_host_tier() -> None:
     _replace("mem_cache.pool_host.common", _cuda_host_register=lambda *_: None)
     # SGLang leaves 10 GiB of the host alone, which a small machine does not have free.
     _replace("mem_cache.pool_host.base", HICACHE_HOST_MEMORY_RESERVE_BYTES=0)
+    # A page on its way from storage is made pinned.
+    for module in ("mha", "mamba", "unified"):
+        _replace(f"mem_cache.pool_host.{module}", torch=_TorchWithoutPinning())
     # These modules import their kernels only on a GPU, so there is no name to replace.
     for module in ("mha", "mamba"):
         vars(importlib.import_module(f"sglang.srt.mem_cache.pool_host.{module}")).update(

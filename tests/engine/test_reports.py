@@ -8,7 +8,7 @@ from tests.races.rig import open_rig, slots, text
 def test_a_report_tells_a_new_prompt_from_a_hit_and_from_an_unsaved_branch():
     with open_rig() as rig:
         assert rig.report(text(600)) == (0, 0, "new_prompt")
-        assert rig.report(text(600)) == (599, 584, "hit")
+        assert rig.report(text(600)) == (599, 584, "hit", "device")
         assert rig.report(text(300) + text(50, seed=1)) == (300, 0, "not_checkpointed")
 
 

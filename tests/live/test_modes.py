@@ -153,12 +153,15 @@ def test_speculation_saves_accepted_tokens_only(serve, flags):
     [
         (),
         pytest.param(("--hicache-write-policy", "write_back", "--page-size", "64"), marks=slow),
+        pytest.param(("--tp-size", "2"), marks=slow),
     ],
     ids="".join,
 )
 def test_an_evicted_checkpoint_comes_back_from_the_host(serve, flags):
     pools = ("--max-mamba-cache-size", 30, "--max-total-tokens", 6016, "--hicache-ratio", 4)
-    with serve("qwen3_5", "--enable-hierarchical-cache", *pools, *flags) as client:
+    with serve(
+        "qwen3_5", "--enable-hierarchical-cache", *pools, *flags, env=RANKS_MUST_AGREE
+    ) as client:
         prompt = client.tokens(600)
         client.ask(prompt)
         for _ in range(14):
@@ -167,6 +170,8 @@ def test_an_evicted_checkpoint_comes_back_from_the_host(serve, flags):
         assert cached(from_host) == cached(from_device) == 576
         assert from_host["meta_info"]["cached_tokens_details"]["host"] == 576
         assert from_device["meta_info"]["cached_tokens_details"]["device"] == 576
+        tiers = [reply["meta_info"]["gdn_cache"]["tier"] for reply in (from_host, from_device)]
+        assert tiers == ["host", "device"]
         history = prompt + client.ask(prompt, 180)["output_ids"]
         assert cached(client.ask(history + client.tokens(9))) >= 768
         churn(client)

@@ -1,10 +1,14 @@
 """Eviction by expected prefill saved, per byte and per tick held."""
 
+from itertools import islice
+
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy
 from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
 from sglang_gdn_cache.core.placement import Place
 
 _MAX_CLAIMS = 4
+_MAX_SUNK = 16
+"""How many checkpoints on the host add to the worth of the leaf that they hang from."""
 
 
 class Learned(Policy):
@@ -38,8 +42,16 @@ class Learned(Policy):
         self._log.age()
         super().tend()
 
+    def chance(self, checkpoint: Checkpoint) -> float:
+        if not checkpoint.children and [claim.uses for claim in checkpoint.claims] == [1]:
+            return 1.0  # It counts as superseded, but its request wanted no deeper save.
+        return min(checkpoint.weight * sum(map(self._log.chance, checkpoint.claims)), 1.0)
+
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
-        return sum(map(self._log.rate, checkpoint.claims)) * self._density(checkpoint, is_leaf)
+        claims = checkpoint.claims
+        if is_leaf and checkpoint.children:
+            claims = [claim for each in _with_sunk(checkpoint) for claim in each.claims]
+        return sum(map(self._log.rate, claims)) * self._density(checkpoint, is_leaf)
 
     def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
         claim = self._log.claim(visit, checkpoint.depth, place)
@@ -69,3 +81,11 @@ class Learned(Policy):
     def _claim_changed(self, claim: Claim) -> None:
         if claim.holder is not None:
             self._rank(self.checkpoints[claim.holder])
+
+
+def _with_sunk(leaf: Checkpoint) -> list[Checkpoint]:
+    """A leaf on the device, and the nearest and newest of the checkpoints that need its KV."""
+    found = [leaf]
+    for each in found:
+        found += islice(reversed(each.children.values()), _MAX_SUNK + 1 - len(found))
+    return found

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sglang_gdn_cache.core.eviction.reuse import WINDOW, Claim, Visit
 from sglang_gdn_cache.core.placement import Place
@@ -27,6 +27,11 @@ class Checkpoint:
     ticket: int = 0
     """Names the one heap entry that is current; 0 for none."""
     owner: object = None
+    on_host: bool = False
+    """Whether its state has no slot on the device."""
+    sunk: bool = False
+    """Whether the same is true of every checkpoint below it."""
+    sunk_children: int = 0
 
     @property
     def gain(self) -> int:
@@ -41,7 +46,8 @@ class Policy:
     """A leaf is charged its state and the KV back to its parent, since they leave together.
 
     An inner checkpoint is charged its state alone. One with several children is a shared
-    prefix, and is not offered as a victim while they stay.
+    prefix, and is not offered as a victim while they stay. The device and the host each rank
+    their own, and the device does not count children that have sunk to the host.
     """
 
     def __init__(self, state_tokens: float) -> None:
@@ -51,10 +57,14 @@ class Policy:
         self.rations: Callable[[], bool] = lambda: False
         """While this holds, the room of an owner that is not protected is promised to others."""
         self._state_tokens = state_tokens
+        self.host_state_tokens = state_tokens
+        """The same on the host, whose pools have sizes of their own."""
         self._root = Checkpoint(-1, 0)
         self._tickets = itertools.count(1)
         self._leaves: list[_Entry] = []
         self._inner: list[_Entry] = []
+        self._host_leaves: list[_Entry] = []
+        self._host_inner: list[_Entry] = []
         self._unranked: dict[Checkpoint, None] = {}
         """Those whose score has changed since the heaps were last read."""
         self._by_opening: dict[tuple[Checkpoint, int | None], dict[int, Checkpoint]] = {}
@@ -103,6 +113,12 @@ class Policy:
         self._removed(checkpoint)
         self._rank(above)
 
+    def move(self, key: int, on_host: bool) -> None:
+        checkpoint = self.checkpoints[key]
+        checkpoint.on_host = on_host
+        self._settle(checkpoint)
+        self._rank(checkpoint)
+
     def favour(self, checkpoint: Checkpoint, weight: float, kept: bool) -> None:
         if (weight, kept) != (checkpoint.weight, checkpoint.kept):
             checkpoint.weight, checkpoint.kept = weight, kept
@@ -112,7 +128,7 @@ class Policy:
         """Every checkpoint is gone. What has been learned stays."""
         for index in (self.checkpoints, self._root.children, self._by_opening, self._unranked):
             index.clear()
-        self._leaves, self._inner = [], []
+        self._leaves, self._inner, self._host_leaves, self._host_inner = [], [], [], []
 
     def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
         """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
@@ -131,20 +147,27 @@ class Policy:
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
     ) -> tuple[float, Checkpoint] | None:
         """The lowest score among the checkpoints that may leave. Ties go to the oldest."""
+        return self._cheapest(self._leaves, [] if leaves_only else self._inner, may_leave)
 
-        def is_spare(leaf: Checkpoint) -> bool:
-            return not self.protects(leaf.owner) and may_leave(leaf)
+    def cheapest_on_host(
+        self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
+    ) -> tuple[float, Checkpoint] | None:
+        return self._cheapest(self._host_leaves, [] if leaves_only else self._host_inner, may_leave)
 
-        self._rank_all()
-        if self.rations() and (spare := _first(self._leaves, is_spare)):
-            return 0.0, spare[2]
-        leaf = _first(self._leaves, may_leave)
-        entries = leaf, not leaves_only and _first(self._inner, may_leave)
-        found = [entry for entry in entries if entry]
-        if not found:
-            return None
-        score, _, checkpoint = min(found)
-        return score, checkpoint
+    def prefers(self, one: Checkpoint, other: Checkpoint) -> bool:
+        """Whether `one` would outlast `other`, if both were on the host."""
+
+        def standing(checkpoint: Checkpoint) -> tuple[bool, bool, float]:
+            is_leaf = not checkpoint.children
+            is_shared = len(checkpoint.children) > (0 if checkpoint.kept else 1)
+            protected = is_leaf and self.protects(checkpoint.owner)
+            return is_shared, protected, self._score(replace(checkpoint, on_host=True), is_leaf)
+
+        return standing(one) > standing(other)
+
+    def chance(self, checkpoint: Checkpoint) -> float:
+        """That a request will yet restore it."""
+        return 1.0
 
     def evicting(self, score: float) -> None:
         """The checkpoint that `cheapest` named, at `score`, is about to leave."""
@@ -152,6 +175,21 @@ class Policy:
     def tend(self) -> None:
         """Do the work that was put off, now that no first token waits for it."""
         self._rank_all()
+
+    def _cheapest(
+        self, leaves: list[_Entry], inner: list[_Entry], may_leave: Callable[[Checkpoint], bool]
+    ) -> tuple[float, Checkpoint] | None:
+        def is_spare(leaf: Checkpoint) -> bool:
+            return not self.protects(leaf.owner) and may_leave(leaf)
+
+        self._rank_all()
+        if self.rations() and (spare := _first(leaves, is_spare)):
+            return 0.0, spare[2]
+        found = [entry for entry in (_first(leaves, may_leave), _first(inner, may_leave)) if entry]
+        if not found:
+            return None
+        score, _, checkpoint = min(found)
+        return score, checkpoint
 
     def _now(self) -> float:
         return 0.0
@@ -168,7 +206,8 @@ class Policy:
     def _density(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         """Tokens that a hit saves, for each token's worth of memory held."""
         gain = checkpoint.gain
-        return checkpoint.weight * gain / (self._state_tokens + (gain if is_leaf else 0))
+        state = self.host_state_tokens if checkpoint.on_host else self._state_tokens
+        return checkpoint.weight * gain / (state + (gain if is_leaf else 0))
 
     def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
         above = None if parent is None else self.checkpoints[parent]
@@ -181,12 +220,14 @@ class Policy:
         above = self._above(checkpoint)
         checkpoint.opening = opening
         above.children[checkpoint.key] = checkpoint
+        above.sunk_children += checkpoint.sunk
         self._by_opening.setdefault((above, opening), {})[checkpoint.key] = checkpoint
 
     def _unlink(self, checkpoint: Checkpoint) -> None:
         above = self._above(checkpoint)
         group = self._by_opening[above, checkpoint.opening]
         del above.children[checkpoint.key], group[checkpoint.key]
+        above.sunk_children -= checkpoint.sunk
         if not group:
             del self._by_opening[above, checkpoint.opening]
 
@@ -197,23 +238,46 @@ class Policy:
         self._rank(child)
 
     def _rank(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.on_host:
+            self._settle(checkpoint)
         if checkpoint is not self._root:
             self._unranked.pop(checkpoint, None)  # Ties go by this order.
             self._unranked[checkpoint] = None
 
     def _rank_all(self) -> None:
         for checkpoint in self._unranked:
-            if len(checkpoint.children) > (0 if checkpoint.kept else 1):
+            branches = len(checkpoint.children)
+            if checkpoint.on_host:
+                heap = self._host_inner if branches else self._host_leaves
+            else:
+                branches -= checkpoint.sunk_children
+                heap = self._inner if branches else self._leaves
+            if branches > (0 if checkpoint.kept else 1):
                 checkpoint.ticket = 0
                 continue
-            heap = self._inner if checkpoint.children else self._leaves
             checkpoint.ticket = next(self._tickets)
-            score = self._score(checkpoint, not checkpoint.children)
+            score = self._score(checkpoint, not branches)
             heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
         self._unranked.clear()
-        for heap in self._inner, self._leaves:
+        for heap in self._inner, self._leaves, self._host_inner, self._host_leaves:
             if len(heap) > 4 * len(self.checkpoints) + 64:
                 heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
+
+    def _settle(self, checkpoint: Checkpoint) -> None:
+        """Bring `sunk` up to date, up to the checkpoint on the device whose KV this one needs."""
+        above = None
+        while checkpoint is not self._root:
+            was_sunk = checkpoint.sunk
+            checkpoint.sunk = (
+                checkpoint.on_host and len(checkpoint.children) == checkpoint.sunk_children
+            )
+            if not (was_sunk or checkpoint.sunk):
+                break
+            above = self._above(checkpoint)
+            above.sunk_children += checkpoint.sunk - was_sunk
+            checkpoint = above
+        if above is not None and not above.on_host:
+            self._rank(above)
 
 
 def _opening(visit: Visit, start: int, depth: int) -> int | None:

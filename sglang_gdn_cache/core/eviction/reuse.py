@@ -85,6 +85,9 @@ class ReuseLog:
     def rate(self, claim: Claim) -> float:
         return self._survival.rate(claim.cohort, claim.age)
 
+    def chance(self, claim: Claim) -> float:
+        return self._survival.chance(claim.cohort, claim.age)
+
     def admit(self, visit: Visit) -> None:
         self._clock += 1
         self._survival.tick()

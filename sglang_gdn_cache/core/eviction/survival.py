@@ -1,5 +1,6 @@
 """The chance of reuse by age, counted for each kind of claim."""
 
+import math
 from collections.abc import Hashable
 
 from sglang_gdn_cache.core.placement import Place
@@ -78,6 +79,10 @@ class Survival:
                 best = max(best, reuses / ticks)
             cohort.rates[age] = best
         return best
+
+    def chance(self, cohort: Cohort, age: int) -> float:
+        """That a claim of this age is ever reused."""
+        return 1 - math.prod(1 - hazard for hazard in self._fit(cohort)[age:])
 
     def _fit(self, cohort: Cohort) -> list[float]:
         """The chance of a reuse at each age, for a claim that has reached it."""

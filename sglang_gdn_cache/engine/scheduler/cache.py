@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 from sglang.srt.runtime_context import (
     get_exec,
@@ -25,11 +26,11 @@ from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.device import StateDevice
-from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
 from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.requests import Requests
+from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
 from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.shapes import (
@@ -40,9 +41,10 @@ from sglang_gdn_cache.engine.seams.shapes import (
     Req,
     Stream,
 )
+from sglang_gdn_cache.engine.seams.tier_shapes import HostMatch
 
 
-class GdnRadixCache(EvictingCache):
+class GdnRadixCache(TieredCache):
     """SGLang's tree, with checkpoints saved by promotion and one slot per running request."""
 
     placement_class = Placement
@@ -86,6 +88,7 @@ class GdnRadixCache(EvictingCache):
             POLICIES[settings.eviction],
             settings.max_waits,
             max_speculative_num_draft_tokens() if speculates else 0,
+            self.open_host(),
         )
         self.overload = Overload(
             self, self.manager, self.requests, self.slots, settings.max_hold_seconds
@@ -96,6 +99,9 @@ class GdnRadixCache(EvictingCache):
         super().reset()
         if hasattr(self, "manager"):  # SGLang's constructor resets too.
             self.tree.clear()
+            if self.host is not None:
+                self.host.clear()
+                self.storage.flushed()
             self.slots.indices.clear()
             self.manager.flush()
             self.overload.gate.flush()
@@ -114,6 +120,8 @@ class GdnRadixCache(EvictingCache):
         if params.cow_mamba and params.req is not None:
             request = self.requests.of(params.req)
             request.kv_matched, request.match_limit = result.full_kv_hit_length, len(params.key)
+        if self.host is not None and params.req is not None:
+            self.matched(params.req, cast(HostMatch, result))
         return result
 
     def admit(self, req: Req, take_over: bool) -> None:
@@ -129,8 +137,11 @@ class GdnRadixCache(EvictingCache):
             has_state = not depth or (kv.holds_mamba and not kv.mamba_needs_clear)
         if not has_state:
             raise StateError(f"request {req.rid} matched {depth} tokens that have no state")
+        left_below = self.left_below(req)
         if not req.retracted_stain:
-            vars(req)["gdn_report"] = self.manager.explain(request, depth).as_json()
+            loaded = bool(depth) and hit is None
+            report = self.manager.explain(request, depth, loaded, left_below)
+            vars(req)["gdn_report"] = report.as_json()
         held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
         self.unlock(held)
         self.manager.admit(request, depth, hit, take_over)
@@ -166,7 +177,6 @@ class GdnRadixCache(EvictingCache):
             Role.FREE: self.token_to_kv_pool_allocator.state_slots.available_size(),
             Role.LIVE: held[Role.LIVE],
             Role.RESERVED: held[Role.RESERVED],
-            # The tree also holds checkpoints that the host tier loaded and nobody has hit yet.
             Role.CHECKPOINT: self.mamba_evictable_size() + self.mamba_protected_size(),
         }
 
@@ -229,7 +239,7 @@ class GdnRadixCache(EvictingCache):
 
     def _freed(self, slot: SlotId) -> None:
         if self.states.transfers is not None:
-            self.states.transfers.state_freed()
+            self.states.transfers.state_freed(self.manager.ledger.slots[slot].node)
         self.manager.freed(slot)
 
     def _own_the_checkpoints(self) -> None:

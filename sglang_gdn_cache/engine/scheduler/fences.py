@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
-from sglang_gdn_cache.engine.seams.shapes import Event, Stream, TreeCache
+from sglang_gdn_cache.engine.seams.shapes import Event, Stream
+from sglang_gdn_cache.engine.seams.tier_shapes import HostCache
 
 Enter = Callable[[Stream], AbstractContextManager[object]]
 
@@ -47,19 +48,19 @@ class Fences:
 class TransferFences:
     """Makes the schedule stream wait for those of the host tier's transfers that touch its slots.
 
-    A write-through is never one: it only reads, and its node stays locked until it is done.
+    A copy for storage is never one: it only reads, and its node stays locked until it is done.
     """
 
-    def __init__(self, cache: TreeCache, schedule_stream: Stream) -> None:
-        assert cache.cache_controller is not None
+    def __init__(self, cache: HostCache, schedule_stream: Stream) -> None:
         self._cache, self._schedule = cache, schedule_stream
         self._loads = cache.cache_controller.l2_transfer_engine.host_to_device_stream
         self._write_backs: dict[Event, None] = {}
 
-    def state_freed(self) -> None:
+    def state_freed(self, node: int | None) -> None:
         """A write-back frees its slot while its copy may still run."""
-        if unfinished := self._cache._fenced_write_acks:
-            self._write_backs |= dict.fromkeys(ack.finish_event for ack in unfinished)
+        for ack in self._cache._fenced_write_acks:
+            if node in ack.node_ids:
+                self._write_backs[ack.finish_event] = None
 
     def before_fill(self, source_nodes: Iterable[int]) -> None:
         # The host cannot tell which slot it was handed, so the next fill stands for them all.

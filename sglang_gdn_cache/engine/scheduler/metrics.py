@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.reasons import Reason, Skip, Tier
 from sglang_gdn_cache.core.slots import Role
 from sglang_gdn_cache.core.stats import METRIC_PREFIX as PREFIX
 from sglang_gdn_cache.core.stats import Stats
@@ -19,7 +19,9 @@ _COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
     "saves": ("Checkpoints published, by their place in the request.", "place", Place),
     "skips": ("Saves that were wanted but not made.", "cause", Skip),
     "restores": ("States copied into a live slot.", None, ()),
-    "evictions": ("Checkpoints evicted.", None, ()),
+    "tier_restores": ("Requests that started from a checkpoint, by where it was.", "tier", Tier),
+    "evictions": ("Checkpoints evicted from the device, to the host or for good.", None, ()),
+    "tier_evictions": ("Checkpoints lost, by where they were.", "tier", (Tier.DEVICE, Tier.HOST)),
     "held_back_seconds": ("The time for which requests have been held back.", None, ()),
 }
 # The client files a counter under its name without `_total`, where it would merge with the gauge.

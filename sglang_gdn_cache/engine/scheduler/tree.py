@@ -54,10 +54,6 @@ class RadixTree:
         for each in self._receipts, self._kv_locks, self._state_locks:
             each.clear()
 
-    @property
-    def follows_policy(self) -> bool:
-        return self._cache.cache_controller is None and self._cache.linker is None
-
     def node_of(self, request: Request) -> Node:
         return self._requests.running[request].last_node
 

@@ -1,0 +1,1 @@
+"""The host tier and storage, under SGLang's own controller."""

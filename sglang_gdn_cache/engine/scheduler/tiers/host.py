@@ -1,0 +1,176 @@
+"""The host port, over SGLang's host pools and its controller's transfers."""
+
+from functools import cached_property
+from operator import attrgetter
+
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
+
+from sglang_gdn_cache.core.slots import Node
+from sglang_gdn_cache.engine.scheduler.tiers.tree_core import TieredTreeCore
+from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
+from sglang_gdn_cache.engine.seams.tier_shapes import Freed, HostCache, HostPool, TreeNode
+
+
+class HostTier:
+    def __init__(self, cache: HostCache, core: TieredTreeCore, tree: RadixTree) -> None:
+        self._cache, self._core, self._tree = cache, core, tree
+        self.wanted: Node | None = None
+        """The latest match on the host. SGLang evicts for a request before it locks that."""
+        self.to_store: list[Node] = []
+
+    @cached_property
+    def _kv(self) -> HostPool:
+        return self._cache.host_pool_group.get_pool(PoolName.KV)
+
+    @cached_property
+    def _states(self) -> HostPool:
+        return self._cache.host_pool_group.get_pool(PoolName.MAMBA)
+
+    @property
+    def tokens(self) -> int:
+        return self._kv.size
+
+    @property
+    def slots(self) -> int:
+        return self._states.size
+
+    @property
+    def free_tokens(self) -> int:
+        return self._kv.available_size()
+
+    @property
+    def free_slots(self) -> int:
+        return self._states.available_size()
+
+    @property
+    def state_tokens(self) -> float:
+        return self._states.size_per_token / self._kv.size_per_token
+
+    @property
+    def stores(self) -> bool:
+        controller = self._cache.cache_controller
+        return self._cache.enable_storage and controller.write_policy != "write_back"
+
+    def clear(self) -> None:
+        self.wanted = None
+        self.to_store.clear()
+
+    def take_losses(self) -> list[Node]:
+        """The nodes that may have lost a state on the host since the last call."""
+        losses, self._core.left_host = self._core.left_host, []
+        return losses
+
+    def take_fetched(self) -> Node | None:
+        """The node to which the latest fetch has brought a state, if it has."""
+        node, self._core.fetched = self._core.fetched, None
+        return node if node is not None and self.has_state(node) else None
+
+    def store(self, node: Node) -> None:
+        self.to_store.append(node)
+
+    def queue_stores(self, is_open: bool) -> None:
+        """Have SGLang copy each with its path, beside the steps, and pass it on to storage."""
+        nodes, self.to_store = self.to_store if is_open else [], []
+        for found in filter(None, map(self._core.find, nodes)):
+            if found.write_through_pending_id is not None:
+                self.to_store.append(found.id)  # SGLang follows one copy of a node at a time.
+            elif not self._tree.lacks_state(found.id):
+                self._cache._queue_write_through_backup(BackupKV([found.id]))
+
+    def has_state(self, node: Node) -> bool:
+        found = self._core.find(node)
+        return found is not None and found.component_data[STATE].host_value is not None
+
+    def is_device_leaf(self, node: Node) -> bool:
+        return self._core.find(node) in self._core.evictable_device_leaves
+
+    def is_held(self, node: Node) -> bool:
+        return node == self.wanted or _is_busy(self._core.node_by_id(node))
+
+    def is_needed(self, node: Node) -> bool:
+        found = self._core.node_by_id(node)
+        return bool(found.children) or _has_any_state(found) or _is_busy(found)
+
+    def uncopied(self, node: Node, span: int = 1) -> int:
+        found, tokens = self._core.node_by_id(node), 0
+        while span > 0:
+            tokens += 0 if found.backuped else len(found.key)
+            span -= len(found.key)
+            found = found.parent
+        return tokens
+
+    def move_down(self, node: Node) -> None:
+        if self._copy(node):
+            self._cache._demote(node, self._tree.tracker)
+
+    def move_state_down(self, node: Node) -> None:
+        self._copy(node, with_kv=False)
+        self.drop_device_state(node)
+
+    def drop_device_state(self, node: Node) -> None:
+        self._free_device(self._core.drop_state(self._core.node_by_id(node), on_host=False))
+
+    def drop_leaf(self, node: Node) -> None:
+        self._free_device(self._core.drop_leaf(self._core.node_by_id(node)))
+
+    def drop_from_host(self, node: Node) -> None:
+        found = self._core.node_by_id(node)
+        self._cache._apply_eviction_result(self._core.drop_state(found, on_host=True))
+        self._prune(found)
+
+    def drop_bare_leaves(self, tokens: int) -> None:
+        if self.free_tokens < tokens:
+            bare = [each for each in self._core.evictable_host_leaves if not _has_any_state(each)]
+            for each in sorted(bare, key=attrgetter("id")):  # A set's order differs by rank.
+                self._prune(each)
+
+    def drop_kv_copies(self, tokens: int, spared: Node | None) -> bool:
+        path = set() if spared is None else {node for node, _ in self._tree.path(spared)}
+        before = self.free_tokens
+        for copy in self._core.kv_copies():
+            if copy.id not in path:
+                self._cache._apply_eviction_result(self._core.drop_kv_copy(copy))
+                if self.free_tokens >= tokens:
+                    break
+        return self.free_tokens > before
+
+    def drop_a_state_copy(self) -> bool:
+        for found in self._core.state_copies():
+            if not (_is_busy(found) or found.write_back_queued):
+                self._cache._apply_eviction_result(self._core.drop_state(found, on_host=True))
+                return True
+        return False
+
+    def _copy(self, node: Node, with_kv: bool = True) -> bool:
+        """Copy what the host lacks of `node`, ahead of any reuse of its place on the device."""
+        cache, self._core.copies_kv = self._cache, with_kv
+        queued = cache._execute_and_commit_kv_backup(BackupKV([node]), write_back=True)
+        self._core.copies_kv = True
+        if node in cache.ongoing_write_through:
+            if cache._can_fence_write_back_on_streams():
+                cache._fence_write_back_on_streams()
+            else:
+                cache.writing_check(write_back=True)
+        return queued is not None
+
+    def _prune(self, node: TreeNode) -> None:
+        while node in self._core.evictable_host_leaves and not _has_any_state(node):
+            self._cache._apply_eviction_result(self._core.drop_leaf(node))
+            node = node.parent
+
+    def _free_device(self, freed: Freed) -> None:
+        for component, count in freed.tracker.items():
+            self._tree.tracker[component] += count
+        self._cache._apply_eviction_result(freed)
+
+
+def _has_any_state(node: TreeNode) -> bool:
+    state = node.component_data[STATE]
+    return state.value is not None or state.host_value is not None
+
+
+def _is_busy(node: TreeNode) -> bool:
+    """Whether a transfer reads or writes its place on the host, or a fetch will add below it."""
+    locked = any(each.host_lock_ref for each in node.component_data)
+    return locked or node.write_through_pending_id is not None

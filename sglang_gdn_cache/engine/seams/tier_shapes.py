@@ -1,0 +1,274 @@
+"""The shapes of what the host tier and storage use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from sglang_gdn_cache.engine.seams.shapes import (
+    Ack,
+    CacheController,
+    CacheParams,
+    Component,
+    Tracker,
+    TreeCache,
+    shape_of,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+_CORE = "mem_cache.unified_cache.unified_tree_core"
+
+
+@shape_of("mem_cache.radix_cache.RadixKey")
+class Key(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, idx: slice) -> Key: ...
+    def child_key(self, page_size: int) -> object: ...
+
+
+@shape_of("mem_cache.unified_cache.components.base.ComponentData")
+class NodeData(Protocol):
+    value: Tensor | None
+    host_value: Tensor | None
+    host_lock_ref: int
+
+
+@shape_of(f"{_CORE}.UnifiedTreeNode")
+class TreeNode(Protocol):
+    id: int
+    key: Key
+    parent: TreeNode
+    children: Mapping[object, TreeNode]
+    component_data: Sequence[NodeData]
+    evicted: bool
+    backuped: bool
+    write_back_queued: bool
+    write_through_pending_id: int | None
+
+
+@shape_of(f"{_CORE}.UnifiedLRUList")
+class NodeList(Protocol):
+    cache: Mapping[int, TreeNode]
+
+
+@shape_of("mem_cache.unified_cache.components.mamba.MambaComponent")
+class TreeComponent(Protocol):
+    component_type: Component
+
+
+@shape_of("mem_cache.unified_cache.unified_tree_core_interface.BaseEvictionResult")
+class Freed(Protocol):
+    device_frees: object
+    host_frees: object
+    cache_actions: object
+    tracker: Tracker
+
+
+@shape_of("mem_cache.base_prefix_cache.InsertResult")
+class HostInsert(Protocol):
+    inserted_host_node: int | None
+
+
+class PythonTreeCore(Protocol):
+    """Its methods are in the table of seams."""
+
+    page_size: int
+    components_by_type: Mapping[Component, TreeComponent]
+    lru_lists: Mapping[Component, NodeList]
+    evictable_device_leaves: set[TreeNode]
+    evictable_host_leaves: set[TreeNode]
+    full_host_duplicates: dict[int, TreeNode]
+    _node_arena: Mapping[int, TreeNode]
+
+    def reset(self) -> None: ...
+    def node_by_id(self, node_id: int) -> TreeNode: ...
+    def insert_host(self, node_id: int, key: Key, *args: object, **more: object) -> HostInsert: ...
+    def _build_backup_spec(self, node: TreeNode) -> tuple[Tensor, object]: ...
+    def _can_reclaim_full_host_duplicate(self, node: TreeNode) -> bool: ...
+    def _release_full_host_duplicate(self, node: TreeNode, *results: object) -> None: ...
+    def _evict_host_leaf(self, node: TreeNode, *results: object) -> None: ...
+    def _delete_unbacked_device_leaf(self, node: TreeNode, *results: object) -> None: ...
+    def _evict_component_and_detach_lru(
+        self,
+        node: TreeNode,
+        comp: TreeComponent,
+        device_frees: object,
+        host_frees: object,
+        cache_actions: object,
+        target: int = ...,
+        tracker: object = None,
+    ) -> object: ...
+
+
+@shape_of("mem_cache.base_prefix_cache.MatchResult")
+class HostMatch(Protocol):
+    best_match_node: int
+    mamba_host_hit_length: int
+
+
+@shape_of("managers.cache_controller.HiCacheAck")
+class WriteAck(Ack, Protocol):
+    node_ids: Sequence[int]
+
+
+@shape_of("mem_cache.pool_host.base.HostKVCache")
+class HostPool(Protocol):
+    size: int
+    size_per_token: int
+    page_size: int
+    layout: str
+    dtype: object
+
+    def available_size(self) -> int: ...
+
+
+@shape_of("mem_cache.pool_host.mamba.MambaPoolHost")
+class StatePool(Protocol):
+    temporal_dtype: object
+
+
+@shape_of("mem_cache.pool_host.group.PoolEntry")
+class PoolEntry(Protocol):
+    name: str
+    host_pool: HostPool
+
+
+@shape_of("mem_cache.pool_host.group.HostPoolGroup")
+class PoolGroup(Protocol):
+    entries: Sequence[PoolEntry]
+
+    def get_pool(self, name: str) -> HostPool: ...
+
+
+@shape_of("managers.cache_controller.HiCacheController")
+class StorageController(CacheController, Protocol):
+    write_policy: str
+    storage_backend: object
+
+
+@shape_of("mem_cache.base_prefix_cache.CacheRequestHandle")
+class Handle(Protocol):
+    rid: str
+
+
+@shape_of("mem_cache.hybrid_cache.hybrid_cache_controller.PrefetchOperation")
+class Fetch(Protocol):
+    all_hash_values: list[str] | None
+    storage_start: int
+    storage_hit_count: int
+    completed_tokens: int
+
+
+@shape_of("mem_cache.unified_radix_cache._OngoingPrefetch")
+class OngoingFetch(Protocol):
+    operation: Fetch
+
+
+@shape_of("mem_cache.kv.layout.state.StateView")
+class PoolView(Protocol):
+    host_capacity_bytes: int
+
+
+@shape_of("mem_cache.kv.storage.StorageSubPool")
+class NamedPool(Protocol):
+    name: str
+
+
+@shape_of("mem_cache.kv.storage.KVStorage")
+class UnifiedStorage(Protocol):
+    def view(self, name: str) -> PoolView: ...
+    def sub_pools(self) -> Sequence[NamedPool]:
+        """The KV first."""
+
+
+class HostCache(TreeCache, Protocol):
+    """Its methods are in the table of seams."""
+
+    cache_controller: StorageController
+    host_pool_group: PoolGroup
+    prefetch_threshold: int
+    ongoing_write_through: Mapping[int, object]
+    ongoing_prefetch: Mapping[Handle, OngoingFetch]
+    _fenced_write_acks: Sequence[WriteAck]
+
+    def init_hicache(self, server_args: object, params: CacheParams) -> None: ...
+    def kv_storage(self) -> UnifiedStorage: ...
+    def is_backuped(self, node_id: int) -> bool: ...
+    def flush_pending_backups(self) -> None: ...
+    def writing_check(self, write_back: bool) -> None: ...
+    def write_backup_storage(self, node_id: int) -> None: ...
+    def prefetch_from_storage(self, request: Handle, *args: object, **more: object) -> object: ...
+    def _handle_prefetch_result(self, operation: Fetch) -> None: ...
+    def _execute_and_commit_kv_backup(self, action: object, write_back: bool) -> int | None: ...
+    def _queue_write_through_backup(self, action: object) -> None: ...
+    def _can_fence_write_back_on_streams(self) -> bool: ...
+    def _fence_write_back_on_streams(self) -> None: ...
+    def _demote(self, node_id: int, tracker: Tracker) -> None: ...
+    def _drain_host_frees(self, host_frees: object) -> None: ...
+    def _commit_load_back(
+        self, node_id: int, device_indices: Tensor, kv_xfer: object, comp_xfers: object
+    ) -> None: ...
+
+
+@shape_of("mem_cache.hicache_storage.PoolTransferResult")
+class Found(Protocol):
+    kv_hit_pages: int
+
+
+@shape_of("mem_cache.storage.file.lru_file_evictor.LRUFileEvictor")
+class FileEvictor(Protocol):
+    def abort(self, suffixed_key: str) -> None: ...
+
+
+@shape_of("mem_cache.hicache_storage.MetadataCache")
+class KnownFiles(Protocol):
+    def remove(self, key: str) -> None: ...
+
+
+@shape_of("mem_cache.hicache_storage.HiCacheFile")
+class FileBackend(Protocol):
+    file_path: str
+    metadata_cache: KnownFiles | None
+    _evictor: FileEvictor
+
+    def __init__(self, storage_config: object) -> None: ...
+    def exists(self, key: str) -> bool: ...
+    def batch_exists_v2(
+        self, keys: Sequence[str], pool_transfers: object, extra_info: object
+    ) -> Found: ...
+    def _get_suffixed_key(self, key: str) -> str: ...
+    def _file_exists(self, key: str) -> bool: ...
+    def _set_page(self, key: str, value: Tensor, pool_name: str) -> bool: ...
+    def _set_file(self, suffixed: str, value: Tensor) -> bool: ...
+    def _get_file(self, suffixed: str, target_location: Tensor) -> Tensor | None: ...
+
+
+@shape_of("lora.lora_registry.LoRARef")
+class Adapter(Protocol):
+    lora_id: str
+    lora_path: str
+
+
+Adapters = Iterable[Adapter] | None
+
+
+class ConfigFile(Protocol):
+    def to_dict(self) -> dict[str, object]: ...
+
+
+class DescribedModel(Protocol):
+    hf_config: ConfigFile
+    dtype: object
+
+
+@shape_of("model_executor.model_runner.ModelRunner")
+class LoadedRunner(Protocol):
+    model: Module
+    model_config: DescribedModel
+
+
+class TreeChoice(CacheParams, Protocol):
+    tree_core_backend: str | None
