@@ -27,6 +27,9 @@ _CAUSES = {
     Reason.NOT_CHECKPOINTED: "a prefix turned out to be shared only at its second use",
     Reason.SAVE_SKIPPED: "a checkpoint was wanted, but got no slot",
     Reason.EVICTED: "a checkpoint was evicted before its next use",
+    Reason.NOT_LOADED: "the host or storage had a checkpoint, but it was not brought in time",
+    Reason.STORAGE_MISMATCH: "storage had the prefix only from other weights or settings",
+    Reason.STORAGE_DAMAGED: "a file in storage was cut short or altered",
 }
 _CURES = {
     Reason.VARIES_EARLY: "Move what varies to the prompt's end, and keep tools in one order. "
@@ -34,6 +37,10 @@ _CURES = {
     Reason.PROMPT_LOGPROBS: "Raise logprob_start_len to the first token that you need scored.",
     Reason.NOT_CHECKPOINTED: "Mark the prefix's end with cache_control, prompt_cache_breakpoint "
     "or custom_params.gdn_checkpoints.",
+    Reason.NOT_LOADED: "Add --hicache-storage-prefetch-policy wait_complete, or raise "
+    "--hicache-size.",
+    Reason.STORAGE_MISMATCH: "Launch the servers that share a folder alike.",
+    Reason.STORAGE_DAMAGED: "The files have been written again. If it recurs, check the disk.",
 }
 _MORE_MEMORY = "Raise --mem-fraction-static, or add a host tier with --enable-hierarchical-cache."
 

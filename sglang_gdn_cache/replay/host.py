@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
 
+from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.pools import Pools
 from sglang_gdn_cache.replay.results import Setup
@@ -65,10 +66,13 @@ def counted_host_pools(setup: Setup, pools: Pools, moved: Transferred) -> Iterat
     """A cache that is built within gets `setup.host_memory`.
 
     As `--hicache-size` does, it is divided in the ratio of what each pool can hold on the device.
+    Under unified memory, our cache has a ratio of its own.
     """
     geometry, allocator = setup.geometry, pools.allocator
     kv = allocator.size * geometry.token_bytes
     states = allocator.state_slots.size * geometry.state_bytes
+    if settings.enabled() and allocator.pools_share_memory:
+        states = kv // settings.Settings.from_environment().host_kv_ratio
     for_kv = setup.host_memory * kv // (kv + states)
     kv_pool = CountedHostPool(for_kv, geometry.token_bytes, setup.page_size, moved)
     state_pool = CountedHostPool(setup.host_memory - for_kv, geometry.state_bytes, 1, moved)

@@ -128,7 +128,7 @@ def test_the_metrics_add_up_to_the_replies(server, client):
     metrics.require_no_leak(server, pool_size(server))
     grown = {name: count - before[name] for name, count in read().items()}
 
-    assert [grown[reason] for reason in Reason] == [1, 1, 1, 0, 0, 0, 0]
+    assert [grown[reason] for reason in Reason] == [1, 1, 1] + [0] * (len(Reason) - 3)
     assert grown["tokens_restored"] == sum(map(cached, replies))
     assert grown["prompt_tokens"] == 600 + 600 + 301
     assert grown["lost"] == 300

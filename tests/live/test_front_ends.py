@@ -43,7 +43,12 @@ def test_the_python_engine_takes_hints_and_reports(model, tmp_path):
     script.write_text(ENGINE_SCRIPT)
     env = os.environ | {"OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, script, model, output], env=env, check=True, timeout=900)
-    assert json.loads(output.read_text()) == {"kv_matched": 101, "restored": 101, "reason": "hit"}
+    assert json.loads(output.read_text()) == {
+        "kv_matched": 101,
+        "restored": 101,
+        "reason": "hit",
+        "tier": "device",
+    }
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs two devices there")

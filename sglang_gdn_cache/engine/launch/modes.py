@@ -100,7 +100,7 @@ MODES = (
     _run(
         "--enable-hierarchical-cache",
         lambda launch: launch.args.enable_hierarchical_cache,
-        "Checkpoints move to the host with their KV, in SGLang's eviction order.",
+        "Checkpoints move to the host with their KV, as the eviction policy chooses.",
     ),
     _run(
         "--enable-lora",

@@ -67,6 +67,12 @@ class Settings:
         "it does not displace the contexts in use. 0 holds no one back.",
         least=0,
     )
+    host_kv_ratio: int = _option(
+        11,
+        "With unified memory, the bytes of --hicache-size that go to KV for each that goes to "
+        "states. Lower it for short conversations; 1 is SGLang's own split.",
+        least=1,
+    )
 
     @classmethod
     def from_environment(cls) -> "Settings":

@@ -14,6 +14,7 @@ from sglang_gdn_cache.engine.launch.prefill import why_cuts
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
+from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
 from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.startup_shapes import (
     BuildContext,
@@ -21,6 +22,7 @@ from sglang_gdn_cache.engine.seams.startup_shapes import (
     LinearKernels,
     StateStorage,
 )
+from sglang_gdn_cache.engine.seams.tier_shapes import LoadedRunner
 from sglang_gdn_cache.kernels import Restorer
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,8 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     cache.pools = Pools(allocator, restorer.slot_bytes)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
+    runner = cast(LoadedRunner, ctx.tp_worker.model_runner)
+    cache.storage.compute_identity = Identity(cache, runner).compute
     running = ctx.tp_worker.model_runner.max_running_requests
     logger.info(
         "GDN cache: %s; up to %d running requests hold one slot each, and checkpoints have the "
@@ -53,7 +57,7 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
         min(running, slots),
         len(allocator.state.layer_map),
         cache.page_size,
-        cache.settings.eviction if cache.tree.follows_policy else "SGLang's own (host tier)",
+        cache.settings.eviction,
     )
     logger.info("GDN cache, prefill: %s", _describe_prefill(cause))
     return cache

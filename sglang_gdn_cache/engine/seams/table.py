@@ -3,6 +3,7 @@
 from sglang_gdn_cache.engine.seams.clients import CLIENT_SEAMS
 from sglang_gdn_cache.engine.seams.points import named
 from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
+from sglang_gdn_cache.engine.seams.tiers import TIER_SEAMS
 
 _SRT = "sglang.srt"
 _ARGS = f"{_SRT}.server_args.ServerArgs"
@@ -379,4 +380,4 @@ _ON_BOTH_ROUTES = (
     ),
 )
 
-SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES, *CLIENT_SEAMS)
+SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES, *CLIENT_SEAMS, *TIER_SEAMS)
