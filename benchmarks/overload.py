@@ -25,9 +25,15 @@ from sglang_gdn_cache.replay.sweep import run_searches
 from sglang_gdn_cache.replay.trace import Trace
 
 LEAST_RATIO = 0.95
-CELLS = [f"{agents}x{memory}" for memory in (20, 80, 320) for agents in (8, 32, 128)]
-# Caps, as parts of the number of contexts that fit in the memory.
-CAP_SHARES = (0.4, 0.55)
+NAMES = (*DEFAULT, CAPPED)
+CELLS = (
+    *("8x20", "32x20", "128x20", "8x80", "32x80", "48x80", "64x80", "96x80", "128x80"),
+    *("128x160", "8x320", "128x320"),
+    *("8x20+40", "32x20+40", "128x20+40", "48x54+108", "128x80+160", "128x320+640"),
+)
+# Caps, as parts of the number of contexts that fit on the device.
+CAP_SHARES = (0.42, 0.55)
+HOST_CAP_SHARES = (0.7, 2)
 
 
 def cell(text: str) -> tuple[int, ...]:
@@ -38,12 +44,12 @@ def cell(text: str) -> tuple[int, ...]:
 
 def settings(trace: Trace, setup: Setup, memory: int) -> list[tuple[str, Contestant]]:
     found = [(name, CONTESTANTS[name]) for name in DEFAULT]
-    tuned = CONTESTANTS["stock_tuned"]
+    tuned, shares = CONTESTANTS["stock_tuned"], CAP_SHARES
     if setup.host_memory:
-        tuned = tuned.plus(hicache_write_policy="write_back")
+        tuned, shares = tuned.plus(hicache_write_policy="write_back"), HOST_CAP_SHARES
         found.append(("stock_tuned", tuned))
-    fit = contexts_in(trace, setup, memory + setup.host_memory)
-    caps = {min(max(1, round(fit * share)), setup.agents.count) for share in CAP_SHARES}
+    fit = contexts_in(trace, setup, memory)
+    caps = {min(max(1, round(fit * share)), setup.agents.count) for share in shares}
     lpm = tuned.plus(schedule_policy="lpm")
     return found + [(CAPPED, lpm.plus(max_running_requests=cap)) for cap in sorted(caps)]
 
@@ -51,20 +57,23 @@ def settings(trace: Trace, setup: Setup, memory: int) -> list[tuple[str, Contest
 def measure(trace: Trace, args: argparse.Namespace, agents: int, memory: int, host: int) -> dict:
     load = Agents(agents, args.max_pause, args.seconds)
     setup = Setup(load_geometry("qwen3-next-80b"), host_memory=host * 10**9, agents=load)
+    row = {"agents": agents, "memory_gb": memory, "host_gb": host}
+    key = {"format": 1, "trace": args.trace.name, "pause": args.max_pause, "seconds": args.seconds}
+    kept = args.runs.read_text().splitlines() if args.runs and args.runs.exists() else []
+    runs = {r["flags"]: r for r in map(json.loads, kept) if (key | row).items() <= r.items()}
     tried = settings(trace, setup, memory * 10**9)
-    searches = [best_of(setup, memory * 10**9, [contestant]) for _, contestant in tried]
-    runs = [
-        {
-            "name": name,
-            "flags": str(contestant),
-            "tokens_per_second": found.outcome.throughput,
-            "longest_wait": found.outcome.ttft_ms()["max"] / 1000,
-        }
-        for (name, contestant), found in zip(
-            tried, run_searches(trace, searches, args.jobs), strict=True
-        )
-    ]
-    return {"agents": agents, "memory_gb": memory, "host_gb": host, "runs": runs}
+    tried = [(name, contestant) for name, contestant in tried if name in args.contestants]
+    new = [(name, contestant) for name, contestant in tried if str(contestant) not in runs]
+    searches = [best_of(setup, memory * 10**9, [contestant]) for _, contestant in new]
+    outcomes = [found.outcome for found in run_searches(trace, searches, args.jobs)]
+    for (name, contestant), outcome in zip(new, outcomes, strict=True):
+        run = runs[str(contestant)] = key | row | {"name": name, "flags": str(contestant)}
+        run["tokens_per_second"] = outcome.throughput
+        run["longest_wait"] = outcome.ttft_ms()["max"] / 1000
+        if args.runs:
+            with args.runs.open("a") as file:
+                print(json.dumps(run), file=file)
+    return row | {"runs": list(runs.values())}
 
 
 def best(row: dict, name: str) -> dict:
@@ -74,20 +83,20 @@ def best(row: dict, name: str) -> dict:
 
 def ratio(row: dict) -> float:
     """Ours over the best stock setting whose longest wait is no longer. Infinite if none is."""
-    ours, *stock = row["runs"]
+    ours, stock = best(row, "gdn"), [run for run in row["runs"] if run["name"] != "gdn"]
     rivals = [r["tokens_per_second"] for r in stock if r["longest_wait"] <= ours["longest_wait"]]
     return ours["tokens_per_second"] / max(rivals) if rivals else math.inf
 
 
 def table(rows: list[dict]) -> str:
-    names, shape = (*DEFAULT, CAPPED), "{tokens_per_second:,.0f} ({longest_wait:,.0f} s)"
+    shape = "{tokens_per_second:,.0f} ({longest_wait:,.0f} s)"
     cells = [
         [row["agents"], row["memory_gb"], row["host_gb"]]
-        + [shape.format(**best(row, name)) for name in names]
+        + [shape.format(**best(row, name)) for name in NAMES]
         + [f"{ratio(row):.2f}"]
         for row in rows
     ]
-    return tabulate(cells, ["Agents", "GB", "Host GB", *names, "Ratio"], "github")
+    return tabulate(cells, ["Agents", "GB", "Host GB", *NAMES, "Ratio"], "github")
 
 
 def plot(path: Path, rows: list[dict], memory: int) -> None:
@@ -97,7 +106,7 @@ def plot(path: Path, rows: list[dict], memory: int) -> None:
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     panels = {"tokens_per_second": "Prompt tokens a second", "longest_wait": "Longest wait, s"}
     for axes, (field, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for name in (*DEFAULT, CAPPED):
+        for name in NAMES:
             values = [best(row, name)[field] for row in rows]
             axes.plot(agents, values, "o-", label=name, color=COLOURS[name], markersize=4)
         axes.set(xlabel=f"Agents on {memory} GB", ylabel=label, xticks=agents, ylim=(0, None))
@@ -116,27 +125,17 @@ def main() -> int:
     add("--cells", nargs="+", type=cell, default=list(map(cell, CELLS)), help="AGENTSxGB[+HOST_GB]")
     add("--max-pause", type=seconds, default=10.0)
     add("--seconds", type=seconds, default=900.0, help="the measured window")
-    add("--rows", type=Path, help="a JSONL file that keeps each cell, so that a run can be resumed")
+    add("--runs", type=Path, help="a JSONL file that keeps each replay, so that none runs twice")
+    add("--contestants", nargs="+", choices=NAMES, default=NAMES, help="add only these to --runs")
     add("--plot", type=Path, help="where to draw the cells that have --plot-memory")
     add("--plot-memory", type=count, default=80, metavar="GB")
     add("--jobs", type=count, default=os.cpu_count())
     args = parser.parse_args()
 
-    kept = args.rows.read_text().splitlines() if args.rows and args.rows.exists() else []
-    key = {"format": 1, "trace": args.trace.name, "pause": args.max_pause, "seconds": args.seconds}
-    known = {
-        (row["agents"], row["memory_gb"], row["host_gb"]): row
-        for row in map(json.loads, kept)
-        if key.items() <= row.items()
-    }
     trace = read_trace(args.trace)
-    for each in args.cells:
-        if each not in known:
-            known[each] = key | measure(trace, args, *each)
-            if args.rows:
-                with args.rows.open("a") as file:
-                    print(json.dumps(known[each]), file=file)
-    rows = [known[each] for each in args.cells]
+    rows = [measure(trace, args, *each) for each in args.cells]
+    if any({run["name"] for run in row["runs"]} != set(NAMES) for row in rows):
+        return 0
     print(table(rows))
     if args.plot:
         plot(args.plot, rows, args.plot_memory)

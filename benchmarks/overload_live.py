@@ -9,13 +9,17 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
+import torch
 from tabulate import tabulate
 
 from sglang_gdn_cache.cli.values import count, seconds
-from sglang_gdn_cache.cpu.install import POOL_SIZE_VARIABLE
+from sglang_gdn_cache.cpu import budget
 from sglang_gdn_cache.cpu.model import build_model
+from sglang_gdn_cache.engine.launch.settings import Settings, variable_of
 from sglang_gdn_cache.harness.client import Client, cached, random_tokens
 from sglang_gdn_cache.harness.command import workspace
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
@@ -54,11 +58,41 @@ def scaled(trace: Trace, tokens: int, times: float) -> list[Request]:
     return small
 
 
-def drive(client: Client, trace: Trace, setup: Setup) -> list[dict]:
+class Clock:
+    """Stands still while the server's scheduler waits for a core that another process has."""
+
+    def __init__(self, server: Server) -> None:
+        workers = psutil.Process(server.process.pid).children(recursive=True)
+        scheduler = next(each for each in workers if "scheduler" in " ".join(each.cmdline()))
+        self._stats = Path(f"/proc/{scheduler.pid}/schedstat")
+
+    def __call__(self) -> float:
+        waited = int(self._stats.read_text().split()[1]) if self._stats.exists() else 0
+        return time.monotonic() - waited / 1e9
+
+    def sleep(self, seconds: float) -> None:
+        end = self() + seconds
+        while (left := end - self()) > 0:
+            time.sleep(left)
+
+
+class Judge(Reference):
+    """One forward judges every turn that a later one contains, if they come longest first."""
+
+    _tokens: tuple[int, ...] = ()
+
+    def logprobs(self, prompt, output, images=()):
+        tokens = (*prompt, *output)
+        if self._tokens[: len(tokens)] != tokens:
+            self._tokens, self._all = tokens, super().logprobs(tokens[:1], tokens[1:])
+        return self._all[len(prompt) - 1 : len(tokens) - 1]
+
+
+def drive(client: Client, clock: Clock, trace: Trace, setup: Setup) -> list[dict]:
     """The replies that came within the window."""
     agents, scripts = setup.agents, Scripts(trace, setup.agents, setup.timing)
     texts: dict[int, list[int]] = {}
-    start = time.monotonic() + agents.warm_up_seconds
+    start = clock() + agents.warm_up_seconds
     end, replies = start + agents.seconds, []
 
     def text(token: int) -> list[int]:
@@ -68,17 +102,17 @@ def drive(client: Client, trace: Trace, setup: Setup) -> list[dict]:
 
     def send(turn: Turn) -> None:
         prompt = [each for token, size in scripts.runs(turn) for each in text(token)[:size]]
-        output = trace[turn.position].output_len
+        output, sent = trace[turn.position].output_len, clock()
         reply = client.ask(prompt, output, sampling={"ignore_eos": True})
         texts[turn.token] = text(turn.token)[:-output] + reply["output_ids"]
-        if start <= time.monotonic() <= end:
-            replies.append(reply)
+        if start <= (now := clock()) <= end:
+            replies.append(reply | {"seconds": now - sent})
 
     def agent(number: int) -> None:
-        time.sleep(scripts.starts[number])
-        while time.monotonic() < end:
+        clock.sleep(scripts.starts[number])
+        while clock() < end:
             send(turn := next(scripts.turns[number]))
-            time.sleep(turn.pause)
+            clock.sleep(turn.pause)
 
     with ThreadPoolExecutor(agents.count) as pool:
         list(pool.map(agent, range(agents.count)))
@@ -93,23 +127,34 @@ def measure(model: Path, name: str, trace: Trace, args: argparse.Namespace) -> d
     pool = memory
     if contestant.arguments.get("enable_unified_memory"):
         pool += (args.agents + 1) * 4 * CONTEXT  # SGLang takes the request table out of it.
-    env = contestant.environment | {POOL_SIZE_VARIABLE: str(pool / 2**20)}
+    bound = {variable_of("max_hold_seconds"): str(Settings().max_hold_seconds // args.time_scale)}
+    contestant = replace(contestant, environment=contestant.environment | bound)
+    env = contestant.environment | {budget.VARIABLE: str(pool / 2**20)}
     flags = ["--chunked-prefill-size", CHUNK, "--context-length", CONTEXT]
     flags += ["--max-running-requests", args.agents]
     with Server(model, *contestant.flags(), *flags, env=env) as server:
-        costs = fit(Probe(server.url), CONTEXT // 2, 4, CHUNK)
+        clock = Clock(server)
+        costs = fit(Probe(server.url, clock=clock), CONTEXT // 2, 4, CHUNK)
         server.flush()
         setup = Setup(geometry, timing, CHUNK, agents=agents, costs=costs)
-        replies = drive(client := Client(server), trace, setup)
+        replies = drive(client := Client(server), clock, trace, setup)
+    predicted = replay(trace, setup, memory, contestant)
     tokens = sum(reply["meta_info"]["prompt_tokens"] for reply in replies)
+    prefilled = tokens - sum(map(cached, replies))
+    client.answers.sort(key=lambda answer: answer[0] + answer[1]["output_ids"], reverse=True)
     return {
         "contestant": name,
+        "turns": len(replies),
         "turns_per_second": len(replies) / args.seconds,
-        "prefilled_per_turn": (tokens - sum(map(cached, replies))) / len(replies),
+        "prefilled": prefilled,
+        "prefilled_per_turn": prefilled / len(replies),
+        "longest_turn": max(reply["seconds"] for reply in replies),
         "tokens_per_second": tokens / args.seconds,
-        "predicted": replay(trace, setup, memory, contestant).throughput,
+        "predicted": predicted.throughput,
+        "hit_rate": 1 - prefilled / tokens,
+        "predicted_hit_rate": predicted.total / (predicted.throughput * predicted.seconds),
         "answers": len(client.answers),
-        "worst_error": client.worst_error(Reference(model)),
+        "worst_error": client.worst_error(Judge(model)),
         "costs": costs.to_json(),
     }
 
@@ -122,12 +167,13 @@ def main() -> int:
     add("--contestants", nargs="+", choices=CONTESTANTS, default=DEFAULT)
     add("--agents", type=count, default=24)
     add("--scale", type=count, default=64, help="trace tokens for each token sent")
-    add("--time-scale", type=count, default=8, help="trace seconds for each second")
+    add("--time-scale", type=count, default=5, help="trace seconds for each second")
     add("--seconds", type=seconds, default=90.0, help="the measured window")
     args = parser.parse_args()
     trace = scaled(read_trace(args.trace), args.scale, args.time_scale)
     if max(request.prompt_len + request.output_len for request in trace) >= CONTEXT - 8:
         parser.error(f"raise --scale, so that every request is within {CONTEXT} tokens")
+    torch.set_num_threads(1)
     with workspace() as folder:
         model = build_model(folder)
         rows = [measure(model, name, trace, args) for name in args.contestants]

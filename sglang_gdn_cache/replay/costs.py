@@ -1,14 +1,14 @@
 """How long a step takes in a closed-loop replay."""
 
-import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from sglang_gdn_cache.replay import ReplayError
+from sglang_gdn_cache.replay.objects import read_object
 
 FORMAT = 1
-_MAX_FILE_BYTES = 1 << 16
 _MAX_SECONDS = 3600
 
 
@@ -42,26 +42,27 @@ class Costs:
 def load_costs(path: Path) -> Costs:
     """Read what `fit` wrote. A field that is left out keeps its default."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ValueError(f"it is over {_MAX_FILE_BYTES >> 10} KiB, so not a file of costs")
-        return _parse(json.loads(data))
+        return _parse(read_object(path))
     except OSError as error:
         raise ReplayError(f"--costs {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ReplayError(f"--costs {path}: {error}") from error
 
 
-def _parse(given: object) -> Costs:
-    if not isinstance(given, dict) or given.pop("format", None) not in (FORMAT, str(FORMAT)):
-        raise ValueError(f'it must be a JSON object with "format": {FORMAT}, as `fit` writes')
+def _parse(given: dict[str, object]) -> Costs:
+    if given.pop("format", None) not in (FORMAT, str(FORMAT)):
+        raise ValueError(f'it must have "format": {FORMAT}, as `fit` writes')
     names = [field.name for field in fields(Costs)]
     seconds = {}
     for name, value in given.items():
         if name not in names:
             raise ValueError(f"{name!r} is not one of {', '.join(names)}")
-        if type(value) not in (int, float) or not 0 <= value <= _MAX_SECONDS:
-            raise ValueError(f"{name} must be a number of seconds up to {_MAX_SECONDS}: {value!r}")
-        seconds[name] = float(value)
+        seconds[name] = _seconds(name, value)
     return Costs(**seconds)
+
+
+def _seconds(name: str, value: object) -> float:
+    with suppress(ValueError):
+        if 0 <= (seconds := float(str(value))) <= _MAX_SECONDS:
+            return seconds
+    raise ValueError(f"{name} must be a number of seconds up to {_MAX_SECONDS}: {value!r}")

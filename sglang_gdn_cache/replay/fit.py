@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from statistics import median
@@ -24,22 +24,24 @@ Measured = tuple[Sequence[float], float]
 
 
 class Probe:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._url, self._session = url.rstrip("/"), requests.Session()
+    def __init__(
+        self, url: str, api_key: str | None = None, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._url, self._session, self._clock = url.rstrip("/"), requests.Session(), clock
         if api_key:
             self._session.headers["Authorization"] = f"Bearer {api_key}"
 
     def seconds(self, prompts: list[list[int]], new_tokens: int) -> float:
         sampling = {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": prompts, "sampling_params": sampling}
-        start = time.perf_counter()
+        start = self._clock()
         try:
             reply = self._session.post(f"{self._url}/generate", json=body, timeout=_TIMEOUT_SECONDS)
         except requests.RequestException as error:
             raise ReplayError(f"No answer from {self._url}: {error}") from error
         if not reply.ok:
             raise ReplayError(f"{self._url} answered {reply.status_code}: {reply.text[:300]!r}")
-        return time.perf_counter() - start
+        return self._clock() - start
 
 
 def fit(probe: Probe, tokens: int, batch: int, chunk: int) -> Costs:

@@ -1,14 +1,13 @@
 """What a model's cache entries weigh."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_gdn_cache.replay import LFS_ADVICE, LFS_POINTER, ReplayError
+from sglang_gdn_cache.replay import ReplayError
+from sglang_gdn_cache.replay.objects import read_object
 
-_MAX_CONFIG_BYTES = 16 << 20
 _LEAST_WEIGHT_BYTES = 1 << 17
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 KV_DTYPES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
@@ -88,19 +87,12 @@ def load_model(model: str) -> Model:
     if not is_file:
         raise ReplayError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)}).")
     try:
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise ValueError(f"it is over {_MAX_CONFIG_BYTES >> 20} MiB, so not a config.json")
-        data = path.read_bytes()
-        if data.startswith(LFS_POINTER):
-            raise ValueError(LFS_ADVICE)
-        config = json.loads(data)
-        if not isinstance(config, dict):
-            raise ValueError("it is not a JSON object")
+        config = read_object(path)
         weights = sum(file.stat().st_size for file in path.parent.glob("*.safetensors"))
         # Without their data, the weights' files are pointers of some 130 bytes each.
         found = weights if weights > _LEAST_WEIGHT_BYTES else None
         return _from_config(config | (config.get("text_config") or {}), found)
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise ReplayError(f"{path}: {error}") from error
 
 

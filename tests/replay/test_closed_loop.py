@@ -158,11 +158,17 @@ def test_a_fit_finds_the_costs_of_a_noisy_server():
 def test_costs_are_read_as_they_were_written(tmp_path):
     (path := tmp_path / "costs.json").write_text(json.dumps(COSTS.to_json()), "utf-16")
     assert load_costs(path) == COSTS
+    path.write_text('{"format": "1", "decode_step": "0.02"}')
+    assert load_costs(path) == Costs(decode_step=0.02)
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "it is empty"),
+        ('{"format": 1,}', "not valid JSON"),
+        ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ('{"format": 1, "decode_step": NaN}', "decode_step must be"),
         ('{"format": 2}', '"format": 1'),
         ('{"format": 1, "decode": 1}', "not one of"),
         ('{"format": 1, "decode_step": -1}', "decode_step must be"),

@@ -1,0 +1,47 @@
+"""Agents that outgrow the memory of a live server with two ranks."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sglang_gdn_cache.cpu.model import build_model
+from sglang_gdn_cache.harness.client import Client, cached
+from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
+from sglang_gdn_cache.harness.server import Server
+from testbed import metrics
+
+pytestmark = [pytest.mark.live, pytest.mark.slow]
+
+AGENTS, TURNS, CONTEXT = 8, 6, 1000
+FLAGS = (
+    *("--enable-gdn-cache", "--gdn-cache-max-hold-seconds", 60, "--tp-size", 2),
+    *("--max-total-tokens", 5 * CONTEXT, "--max-mamba-cache-size", 40),
+    *("--enable-metrics", "--enable-metrics-for-all-schedulers"),
+)
+
+
+def test_ranks_hold_the_same_requests_back_for_the_same_time(tmp_path):
+    model = build_model(tmp_path, "qwen3_next")
+    with Server(model, *FLAGS, env={"SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1"}) as server:
+        client = Client(server)
+
+        def agent(number, prompt):
+            for _ in range(TURNS):
+                reply = client.ask(prompt, 3 + 2 * number, sampling={"ignore_eos": True})
+                prompt = [*prompt, *reply["output_ids"], *prompt[:4]]
+                time.sleep(0.1)
+
+        with ThreadPoolExecutor(AGENTS) as pool:
+            list(pool.map(agent, range(AGENTS), [client.tokens(CONTEXT) for _ in range(AGENTS)]))
+        server.flush()
+        held, seconds, held_now = (
+            [sample.value for sample in metrics.samples(server, f"sglang:gdn_cache_{name}")]
+            for name in ("held_back_total", "held_back_seconds_total", "held_back")
+        )
+    assert held[0] == held[1] > 0
+    # Clocks of their own would differ by microseconds at the least.
+    assert seconds[0] == seconds[1] > 0
+    assert held_now == [0, 0]
+    assert sum(cached(reply) > CONTEXT / 2 for _, reply in client.answers) > AGENTS * TURNS / 2
+    assert client.worst_error(Reference(model)) < TOLERANCE
