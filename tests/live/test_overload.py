@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.client import Client, cached
@@ -44,4 +45,5 @@ def test_ranks_hold_the_same_requests_back_for_the_same_time(tmp_path):
     assert seconds[0] == seconds[1] > 0
     assert held_now == [0, 0]
     assert sum(cached(reply) > CONTEXT / 2 for _, reply in client.answers) > AGENTS * TURNS / 2
+    torch.set_num_threads(1)
     assert client.worst_error(Reference(model)) < TOLERANCE
