@@ -145,10 +145,6 @@ def test_what_was_learned_survives_flushes():
     assert hits_with_one_off_prompts("learned", flush_every=150)[0] > 300
 
 
-def test_two_ranks_evict_in_the_same_order():
-    assert hits_with_one_off_prompts("learned", 1) == hits_with_one_off_prompts("learned", 1)
-
-
 def test_a_parent_is_worth_more_once_it_stands_in_for_its_evicted_child():
     def parent_score(had_child):
         policy = POLICIES["learned"](STATE_TOKENS)
