@@ -179,7 +179,7 @@ class NamedPool(Protocol):
 
 @shape_of("mem_cache.kv.storage.KVStorage")
 class UnifiedStorage(Protocol):
-    def view(self, name: str) -> PoolView: ...
+    def view(self, sub_pool: str) -> PoolView: ...
     def sub_pools(self) -> Sequence[NamedPool]:
         """The KV first."""
 
