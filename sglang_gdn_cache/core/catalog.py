@@ -53,12 +53,9 @@ class Catalog:
     def hit(self, request: Request, depth: int, slot_id: SlotId) -> Slot:
         """The checkpoint that `request` matched, which the tree holds in `slot_id`."""
         entry = self.entries.get(self._tree.node_of(request))
-        if (
-            entry is None
-            or entry.slot is None
-            or (entry.slot.id, entry.slot.depth) != (slot_id, depth)
-        ):
+        if entry is None or entry.slot is None or entry.slot.id != slot_id:
             raise StateError(f"request {request.name} matched a state that is not its node's")
+        self._check_key(entry.slot, depth)
         request.begins_with(entry.trace.prefix)
         return entry.slot
 
@@ -146,7 +143,7 @@ class Catalog:
         self._stats.tier_evictions[tier] += 1
 
     def _check_key(self, slot: Slot, depth: int) -> None:
-        """The one door into the tree: a state enters only under a key of its own depth."""
+        """A state enters the tree, and is hit there, only under a key of its own depth."""
         if not slot.warm or slot.depth != depth:
             raise StateError(f"a state of depth {slot.depth} was keyed by {depth} tokens")
 

@@ -60,9 +60,9 @@ def test_a_sound_installation_passes_with_every_seam_listed(doctor):
 def test_the_text_ends_with_the_verdict(capsys, monkeypatch):
     assert main(["doctor"]) == 0
     assert capsys.readouterr().out.endswith("\nNo problem found.\n")
-    monkeypatch.delattr(PrefillAdder, "_lock_node")
+    monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
     assert main(["doctor"]) == 1
-    assert capsys.readouterr().out.endswith("PrefillAdder._lock_node: is missing\n")
+    assert capsys.readouterr().out.endswith("PrefillAdder._mamba_branch_cut: is missing\n")
 
 
 def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, launch):
