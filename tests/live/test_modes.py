@@ -48,23 +48,25 @@ def serve(tmp_path):
 
 
 def converse(client, page=1, **options):
-    """Hits on every kind of save: a snapshot, a cut, and a reply ended by length or a stop."""
+    """Hits on every kind of save: a snapshot, a branch, and a reply ended by length or a stop."""
     ask = lambda *args, **more: client.ask(*args, **options, **more)  # noqa: E731
     prompt = client.tokens(440)
     first = ask(prompt, 24, sampling=TO_THE_END)
     assert cached(first) == 0
     reply = first["output_ids"]
     assert cached(ask(prompt + reply + client.tokens(30), 4)) == 463 // page * page
-    assert cached(ask(prompt[:-4] + client.tokens(90), 4)) == 384
+    assert cached(ask(prompt[:-4] + client.tokens(90), 4)) == 424 // page * page
 
     shared = client.tokens(300)
     hits = [cached(ask(shared + client.tokens(200), 2)) for _ in range(3)]
-    assert hits == [0, 0, 256]
+    assert hits == [0, 0, 300 // page * page]
 
     stopped = ask(prompt, 24, sampling={"stop_token_ids": [reply[11]]})
     assert finish(stopped) == "stop"
     history = prompt + stopped["output_ids"]
-    assert cached(ask(history + client.tokens(30), 4)) >= (len(history) - 1) // page * page
+    # Off a page, a short reply that stops by itself leaves no checkpoint of its own.
+    wanted = len(history) - 1 if page == 1 else 424 // page * page
+    assert cached(ask(history + client.tokens(30), 4)) >= wanted
 
 
 def churn(client):
@@ -111,7 +113,7 @@ def test_each_data_parallel_rank_has_its_own_pool(serve):
         converse(client, routed_dp_rank=0)
         seen_by_the_first = client.answers[0][0]
         hits = [cached(client.ask(seen_by_the_first, routed_dp_rank=1)) for _ in range(2)]
-        assert hits == [0, 384]
+        assert hits == [0, 424]
 
 
 @pytest.mark.parametrize(
@@ -167,9 +169,10 @@ def test_an_evicted_checkpoint_comes_back_from_the_host(serve, flags):
         for _ in range(14):
             client.ask(client.tokens(600), 2)
         from_host, from_device = (client.ask(prompt[:-4] + client.tokens(40), 4) for _ in range(2))
-        assert cached(from_host) == cached(from_device) == 576
-        assert from_host["meta_info"]["cached_tokens_details"]["host"] == 576
-        assert from_device["meta_info"]["cached_tokens_details"]["device"] == 576
+        depth = 576 if "--page-size" in flags else 584
+        assert cached(from_host) == cached(from_device) == depth
+        assert from_host["meta_info"]["cached_tokens_details"]["host"] == depth
+        assert from_device["meta_info"]["cached_tokens_details"]["device"] == depth
         tiers = [reply["meta_info"]["gdn_cache"]["tier"] for reply in (from_host, from_device)]
         assert tiers == ["host", "device"]
         history = prompt + client.ask(prompt, 180)["output_ids"]
@@ -204,7 +207,8 @@ def test_prompts_that_differ_in_an_image_share_no_state_past_it(serve, kind, fla
             reply = client.server.generate(prompt, image_data=[url])
             assert reference.difference(prompt, reply, [picture]) < TOLERANCE
             hits.append(cached(reply))
-        assert hits[:3] == [0, 384, 0] and hits[3] >= 384 and hits[4] == 192
+        end = reply["meta_info"]["prompt_tokens"] - 16
+        assert hits == [0, end, 0, end, 201]
         converse(client)
 
 
@@ -218,7 +222,7 @@ def test_no_checkpoint_crosses_lora_adapters(serve, tmp_path):
         for name, path in adapters.items():
             reference = Reference(client.server.model, adapter=path)
             replies = [client.server.generate(prompt, lora_path=name) for _ in range(2)]
-            assert [cached(reply) for reply in replies] == [0, 384]
+            assert [cached(reply) for reply in replies] == [0, 424]
             assert max(reference.difference(prompt, reply) for reply in replies) < TOLERANCE
 
 
