@@ -30,6 +30,7 @@ def chat():
 
 def prefills(server):
     """The rows of each prefill forward so far, by SGLang's log."""
+    server.get("/server_info")  # The scheduler logs a step after it has sent the replies.
     lines = server.log.read_text().splitlines()
     return [int(line.split("#new-seq: ")[1].split(",")[0]) for line in lines if "#new-seq" in line]
 

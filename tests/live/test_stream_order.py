@@ -100,8 +100,9 @@ def test_the_recording_fails_without_its_fences(recording):
         run_in_many_orders(calls, recording.truth)
 
 
-def test_the_recording_fails_without_its_last_copy(recording):
-    last = [call for call in recording.calls if isinstance(call, Copy)][-1]
+def test_the_recording_fails_without_its_last_restore(recording):
+    copies = [call for call in recording.calls if isinstance(call, Copy)]
+    last = [call for call in copies if call.stream == "schedule"][-1]
     with pytest.raises(WrongState):
         run_in_many_orders([call for call in recording.calls if call is not last], recording.truth)
 
