@@ -1,6 +1,7 @@
 """Every checkpoint of a prompt comes from one forward, at its exact depth."""
 
 import pytest
+import requests
 
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
@@ -30,7 +31,8 @@ def chat():
 
 def prefills(server):
     """The rows of each prefill forward so far, by SGLang's log."""
-    server.get("/server_info")  # The scheduler logs a step after it has sent the replies.
+    # The scheduler logs a step after it has sent the replies, and answers this after both.
+    requests.get(f"{server.url}/server_info", timeout=60).raise_for_status()
     lines = server.log.read_text().splitlines()
     return [int(line.split("#new-seq: ")[1].split(",")[0]) for line in lines if "#new-seq" in line]
 
