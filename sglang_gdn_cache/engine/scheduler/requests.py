@@ -18,6 +18,7 @@ class Requests:
         self.markers = Markers()
         self.running: dict[Request, Req] = {}
         """The way back, from admission to release."""
+        self._latest: tuple[list[Req], list[Request]] = [], []
 
     def of(self, req: Req) -> Request:
         """The record of `req`, with its latest tokens."""
@@ -28,7 +29,10 @@ class Requests:
         return request
 
     def of_running(self, reqs: Sequence[Req]) -> list[Request]:
-        return list(map(_record, reqs))
+        """Most decode batches repeat the one before, and comparing them touches no request."""
+        if (batch := list(reqs)) != self._latest[0]:
+            self._latest = batch, list(map(_record, batch))
+        return self._latest[1]
 
     def _describe(self, req: Req) -> Request:
         length, sampling = len(req.origin_input_ids), req.sampling_params
