@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from sglang_gdn_cache.cpu.model import build_adapter
 from sglang_gdn_cache.harness.client import Client
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
-from sglang_gdn_cache.harness.server import Server
+from tests.live.test_safety import AdministeredServer
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 
@@ -37,7 +37,7 @@ def serve(folder, model):
             "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder),
             "SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1",
         }
-        with Server(model, *FLAGS, *flags, env=env) as server:
+        with AdministeredServer(model, *FLAGS, *flags, env=env) as server:
             yield Client(server, seed)
 
     return start
@@ -61,7 +61,7 @@ def outcome(client, prompt, reference, **options):
 
 
 def test_a_conversation_outlives_its_server_and_survives_what_befalls_the_files(
-    serve, folder, model, reference, tmp_path
+    serve, folder, reference
 ):
     with serve() as first:
         before_restart = store(first)
@@ -84,17 +84,7 @@ def test_a_conversation_outlives_its_server_and_survives_what_befalls_the_files(
         client.server.flush()
         for worker in workers:
             worker.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        prompt = store(client)
-        assert outcome(client, prompt, reference) == HIT
-
-        other = shutil.copytree(model, tmp_path / "other")
-        weights = load_file(other / "model.safetensors")
-        weights = {k: v * 2 if k.endswith("in_proj_b.weight") else v for k, v in weights.items()}
-        save_file(weights, other / "model.safetensors", {"format": "pt"})
-        client.server.flush()
-        client.server.post("/update_weights_from_disk", {"model_path": str(other)})
-        assert outcome(client, prompt, Reference(other)) == MISMATCH
-        assert reference.difference(prompt, client.answers[-1][1]) > TOLERANCE
+        assert outcome(client, store(client), reference) == HIT
 
 
 def test_no_state_crosses_parallelism_or_dtype(serve, reference):
@@ -119,6 +109,16 @@ def test_no_state_crosses_adapters_even_at_one_path(serve, model, reference, tmp
         assert outcome(client, prompt, Reference(model, adapter=adapter), lora_path="a") == MISMATCH
 
 
-def test_unified_memory_with_pages_hits_from_storage(serve, reference):
+def test_updated_weights_miss_what_the_old_ones_stored(serve, model, reference, tmp_path):
     with serve("--enable-unified-memory", "--page-size", 64) as client:
-        assert outcome(client, store(client), reference) == HIT
+        prompt = store(client)
+        assert outcome(client, prompt, reference) == HIT
+
+        other = shutil.copytree(model, tmp_path / "other")
+        weights = load_file(other / "model.safetensors")
+        weights = {k: v * 2 if k.endswith("in_proj_b.weight") else v for k, v in weights.items()}
+        save_file(weights, other / "model.safetensors", {"format": "pt"})
+        client.server.flush()
+        client.server.post("/update_weights_from_disk", {"model_path": str(other)})
+        assert outcome(client, prompt, Reference(other)) == MISMATCH
+        assert reference.difference(prompt, client.answers[-1][1]) > TOLERANCE

@@ -1,6 +1,7 @@
 """SGLang's tree with a host tier and storage, whose loads, fetches and losses reach the core."""
 
 import copy
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from sglang_gdn_cache.engine.seams.tier_shapes import HostCache
 else:
     HostCache = object
+
+logger = logging.getLogger(__name__)
 
 
 class TieredCache(EvictingCache, HostCache):
@@ -54,6 +57,12 @@ class TieredCache(EvictingCache, HostCache):
             states.host_capacity_bytes = kv.host_capacity_bytes // self.settings.host_kv_ratio
         super().init_hicache(server_args, params)
         self.manager.policy.host_state_tokens = self.host.tokens / self.host.slots
+        logger.info(
+            "GDN cache, host: %d tokens of KV and %d states. The eviction policy chooses what "
+            "moves there, and --hicache-write-policy only when storage is written.",
+            self.host.tokens,
+            self.host.slots,
+        )
 
     def open_host(self) -> HostTier | None:
         if isinstance(self.tree_core, TieredTreeCore):

@@ -6,6 +6,7 @@ state. Beside each state is a *sign*, which any server can find, and which names
 
 import contextlib
 import dataclasses
+import logging
 import struct
 import zlib
 from collections import deque
@@ -105,7 +106,10 @@ class Files(HiCacheFile):
 
 def install() -> None:
     """Have `--hicache-storage-backend file` build this class, at start-up or later."""
+    logger, no_warning = logging.getLogger(StorageBackendFactory.__module__), logging.Filter("none")
+    logger.addFilter(no_warning)  # That the name is taken.
     StorageBackendFactory.register_backend("file", __name__, Files.__name__)
+    logger.removeFilter(no_warning)
 
 
 def _header(name: str, data: torch.Tensor) -> torch.Tensor:
