@@ -116,9 +116,9 @@ def test_a_supported_launch_lists_its_modes(doctor, launch):
 
 
 def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
-    found = doctor(*launch, "--enable-hierarchical-cache", "--hicache-storage-backend", "file")
+    found = doctor(*launch, "--enable-hierarchical-cache", "--hicache-storage-backend", "sim")
     assert found["problem"] == {}
-    assert "source only" in found["warning"]["--hicache-storage-backend"]
+    assert "source only" in found["warning"]["--hicache-storage-backend other than file"]
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,11 @@ MODES = (
         "Checkpoints move to the host with their KV, as the eviction policy chooses.",
     ),
     _run(
+        "--hicache-storage-backend file",
+        lambda launch: launch.args.hicache_storage_backend == "file",
+        "Checkpoints outlive the server, and serve any other with the same weights and settings.",
+    ),
+    _run(
         "--enable-lora",
         lambda launch: launch.args.enable_lora or launch.args.lora_paths,
         "No checkpoint crosses adapters.",
@@ -125,9 +130,9 @@ MODES = (
         "Each attention rank has its own pool.",
     ),
     _source(
-        "--hicache-storage-backend",
-        lambda launch: launch.args.hicache_storage_backend,
-        "Storage fills the host tier, which the cache reads as usual.",
+        "--hicache-storage-backend other than file",
+        lambda launch: launch.args.hicache_storage_backend not in (None, "file"),
+        "Its keys do not tell one set of weights from another, so give each its own store.",
     ),
     _source(
         "Other GDN, KDA and Mamba2 models",

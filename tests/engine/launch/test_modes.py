@@ -99,7 +99,7 @@ def test_a_plain_launch_has_no_warning(resolve, caplog):
 
 
 def test_a_mode_checked_only_against_the_source_warns(resolve, caplog):
-    resolve("--enable-hierarchical-cache", "--hicache-storage-backend", "file")
+    resolve("--enable-hierarchical-cache", "--hicache-storage-backend", "sim")
     assert "checked against the source only: --hicache-storage-backend" in caplog.text
 
 
