@@ -70,6 +70,7 @@ def measure(trace: Trace, args: argparse.Namespace, agents: int, memory: int, ho
         run = runs[str(contestant)] = key | row | {"name": name, "flags": str(contestant)}
         run["tokens_per_second"] = outcome.throughput
         run["longest_wait"] = outcome.ttft_ms()["max"] / 1000
+        run["moved_bytes_per_request"] = outcome.moved_bytes // max(1, len(outcome.served))
         if args.runs:
             with args.runs.open("a") as file:
                 print(json.dumps(run), file=file)
