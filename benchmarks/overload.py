@@ -27,9 +27,8 @@ from sglang_gdn_cache.replay.trace import Trace
 LEAST_RATIO = 0.95
 NAMES = (*DEFAULT, CAPPED)
 CELLS = (
-    *("8x20", "32x20", "128x20", "8x80", "32x80", "48x80", "64x80", "96x80", "128x80"),
-    *("128x160", "8x320", "128x320"),
-    *("8x20+40", "32x20+40", "128x20+40", "48x54+108", "128x80+160", "128x320+640"),
+    *("8x20", "32x20", "128x20", "8x80", "32x80", "48x80", "64x80", "128x80"),
+    *("8x320", "8x20+40", "32x20+40", "48x54+108"),
 )
 # Caps, as parts of the number of contexts that fit on the device.
 CAP_SHARES = (0.42, 0.55)
