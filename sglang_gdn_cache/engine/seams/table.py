@@ -2,6 +2,7 @@
 
 from sglang_gdn_cache.engine.seams.clients import CLIENT_SEAMS
 from sglang_gdn_cache.engine.seams.points import named
+from sglang_gdn_cache.engine.seams.routing import ROUTING_SEAMS
 from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 from sglang_gdn_cache.engine.seams.tiers import TIER_SEAMS
 
@@ -402,4 +403,4 @@ _ON_BOTH_ROUTES = (
     ),
 )
 
-SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES, *CLIENT_SEAMS, *TIER_SEAMS)
+SEAMS = (*_WRAPPED, *_ON_STOCK_ONLY, *_ON_BOTH_ROUTES, *CLIENT_SEAMS, *TIER_SEAMS, *ROUTING_SEAMS)
