@@ -34,6 +34,11 @@ def _register_extension() -> None:
 
 
 def _build_cache(ctx: BuildContext) -> object:
+    from sglang.srt.mem_cache.registry import default_radix_cache_factory
+    from sglang.srt.runtime_context import get_disagg
+
     from sglang_gdn_cache.engine.scheduler.startup import build_cache
 
+    if settings.only_decodes(get_disagg().disaggregation_mode):
+        return default_radix_cache_factory(ctx)
     return build_cache(ctx)

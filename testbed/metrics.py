@@ -1,6 +1,7 @@
 """What a server with --enable-metrics says of its slots."""
 
 import time
+from collections import Counter, defaultdict
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -32,8 +33,14 @@ def require_no_leak(server: Server, pool: int) -> None:
     """Wait until each of the `pool` slots is free or a checkpoint, as when a server is idle."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
-        roles = {s.labels["role"]: s.value for s in samples(server, "sglang:gdn_cache_slots")}
-        if roles.get("free", 0) + roles.get("checkpoint", 0) == sum(roles.values()) == pool:
+        ranks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for sample in samples(server, "sglang:gdn_cache_slots"):
+            role = sample.labels.pop("role")
+            ranks[str(sample.labels)][role] = int(sample.value)
+        roles = list(ranks.values())
+        if roles and all(
+            each["free"] + each["checkpoint"] == each.total() == pool for each in roles
+        ):
             return
         if time.monotonic() > deadline:
             raise ServerError(f"An idle server with {pool} slots has {roles}. See {server.log}.")

@@ -1,6 +1,7 @@
 """Many clients on a small pool: forking chats, aborts, retractions and salts, all judged."""
 
 import contextlib
+import functools
 import itertools
 import random
 import time
@@ -17,6 +18,7 @@ from sglang_gdn_cache.harness.contestants import OURS
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from sglang_gdn_cache.harness.server import Server
 from testbed import metrics, probes
+from testbed.disaggregated import Pair
 
 SLOTS = 12
 # Sixteen clients keep every slot live, so checkpoints last only in the calmer waves. Between
@@ -35,7 +37,14 @@ class Config:
     def __str__(self) -> str:
         return f"page{self.page}" + "-mixed" * self.mixed + "-overlap" * self.overlap
 
-    def server(self, model: Path, folder: Path) -> Server:
+    def server(
+        self,
+        model: Path,
+        folder: Path,
+        *more: object,
+        kind: Callable[..., Server] = Server,
+        env: dict[str, str] | None = None,
+    ) -> Server:
         flags = [
             *OURS.flags,
             "--enable-metrics",
@@ -47,12 +56,12 @@ class Config:
             *["--enable-mixed-chunk"] * self.mixed,
             *["--disable-overlap-schedule"] * (not self.overlap),
         ]
-        env = probes.plugin_env(folder, f"{probes.__name__}:log_mixed_steps") | {
+        checks = probes.plugin_env(folder / "steps", f"{probes.__name__}:log_mixed_steps") | {
             "SGLANG_TEST_RETRACT": "1",
             "SGLANG_TEST_RETRACT_INTERVAL": "13",
             "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1",
         }
-        return Server(model, *flags, env=env, log=folder / f"{self}.log")
+        return kind(model, *flags, *more, env=checks | (env or {}), log=folder / f"{self}.log")
 
 
 CONFIGS = [Config(*values) for values in itertools.product((1, 64), (False, True), (True, False))]
@@ -141,11 +150,12 @@ def _send(server: Server, chats: Chats, rid: str, logprob_share: float) -> _Exch
 def _interrupt(
     server: Server, prompt: list[int], rng: random.Random, options: dict[str, Any]
 ) -> Reply:
+    start = server.stream if isinstance(server, Pair) else functools.partial(stream, server)
     if rng.random() < 0.3:
-        with contextlib.closing(stream(server, prompt, 70, **options)) as chunks:
+        with contextlib.closing(start(prompt, 70, **options)) as chunks:
             return list(itertools.islice(chunks, rng.randint(1, 6)))[-1]
     with ThreadPoolExecutor(1) as pool:
-        replies = pool.submit(list, stream(server, prompt, 70, **options))
+        replies = pool.submit(list, start(prompt, 70, **options))
         time.sleep(rng.choice((0.01, 0.05, 0.2, 0.6)))
         server.post("/abort_request", {"rid": options["rid"]})
         return replies.result()[-1]

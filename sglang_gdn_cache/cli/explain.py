@@ -69,11 +69,9 @@ class Figures:
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         ours = [sample for sample in samples if sample.name.startswith(METRIC_PREFIX)]
-        # With --enable-metrics-for-all-schedulers, each rank of a group repeats its counts.
-        speakers = {s.labels.get("dp_rank"): s.labels.get("tp_rank") for s in ours}
-        self.samples = [
-            s for s in ours if s.labels.get("tp_rank") == speakers[s.labels.get("dp_rank")]
-        ]
+        # With --enable-metrics-for-all-schedulers, each rank and stage repeats the counts.
+        speakers = {s.labels.get("dp_rank"): _rank_of(s) for s in ours}
+        self.samples = [s for s in ours if _rank_of(s) == speakers[s.labels.get("dp_rank")]]
 
     def by(self, name: str, label: str = "", **having: str) -> Counter[str]:
         sums: Counter[str] = Counter()
@@ -85,6 +83,10 @@ class Figures:
     def is_full(self, pool: str) -> bool:
         uses = self.by("bytes", "use", pool=pool)
         return uses["free"] < (1 - _FULL) * uses.total()
+
+
+def _rank_of(sample: Sample) -> tuple[str | None, str | None]:
+    return sample.labels.get("pp_rank"), sample.labels.get("tp_rank")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -67,6 +67,11 @@ def _qwen3_5_wide() -> Any:
     return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT | _WIDE))
 
 
+def _qwen3_5_deep() -> Any:
+    layers = {"num_hidden_layers": 8, "layer_types": _TEXT["layer_types"] * 2}
+    return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT | layers))
+
+
 def _qwen3_5_moe() -> Any:
     config = transformers.Qwen3_5MoeTextConfig(**_TEXT, **_EXPERTS)
     return transformers.Qwen3_5MoeForCausalLM(config)
@@ -137,6 +142,7 @@ def _qwen3_5_mtp() -> Any:
 KINDS = {
     "qwen3_5": _qwen3_5,
     "qwen3_5_wide": _qwen3_5_wide,
+    "qwen3_5_deep": _qwen3_5_deep,
     "qwen3_5_mtp": _qwen3_5_mtp,
     "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_5_vl": _qwen3_5_vl,

@@ -44,7 +44,7 @@ class GdnExtension(*_interfaces()):  # type: ignore[misc]
     def read_cli_args(self, args: argparse.Namespace) -> None:
         flags.read_options(args)
 
-    def state_slots_per_request(self) -> int:
+    def state_slots_per_request(self) -> int | None:
         from sglang_gdn_cache.engine.launch.sizing import slots_per_request
 
         return slots_per_request()

@@ -80,6 +80,7 @@ def test_the_cure_for_evictions_fits_the_pool_that_is_full(explain, free, said, 
 
 def test_data_parallel_ranks_add_up_and_tensor_parallel_ones_do_not(explain):
     ranks = [{"dp_rank": dp, "tp_rank": tp} for dp in (0, 1) for tp in (0, 1)]
+    ranks = [rank | {"pp_rank": stage} for rank in ranks for stage in (0, 1)]
     page = "".join(traffic({"evicted": 500}, **rank) for rank in ranks)
     summary = json.loads(explain(page, "--json"))
     assert (summary["prompt_tokens"], summary["losses"][0]["tokens"]) == (20000, 1000)

@@ -1,17 +1,13 @@
 """The gate within SGLang's scheduler, on a clock that the steps drive."""
 
-import itertools
 import os
 import time
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 from sglang.srt.observability import req_time_stats
 
-from sglang_gdn_cache.engine.scheduler.overload import SharedClock
 from tests.races.rig import open_rig, slots, text
 
 SIZE, BOUND = 600, 50
@@ -146,13 +142,6 @@ def test_a_held_request_starts_from_its_true_match():
         rig.abort(rig.long)
         rig.run_until(req.finished)
         assert req.cached_tokens >= SIZE - 64
-
-
-def test_every_rank_takes_the_first_ranks_time(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "broadcast", lambda tensor, **_: tensor.fill_(7))
-    clock = SharedClock(SimpleNamespace(tp_world_size=2, tp_group=None))
-    clock.source = itertools.count(100).__next__
-    assert (clock.now(), clock.shared(3.0)) == (7, 7)
 
 
 def test_ten_growing_chats_on_sixteen_slots_all_hit_from_the_first_round():

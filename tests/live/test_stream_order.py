@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.server import Server, has_gpu
 from testbed.probes import plugin_env
 from tests.races import probe
@@ -36,7 +37,10 @@ def words(length, seed):
 
 @pytest.fixture(scope="module")
 def recording(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("calls")
+    return record(model, tmp_path_factory.mktemp("calls"), "--enable-mixed-chunk")
+
+
+def record(model, folder, *more):
     env = plugin_env(folder, "tests.races.probe:register")
     env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
     # The barrier is on by default only on a GPU.
@@ -45,7 +49,7 @@ def recording(model, tmp_path_factory):
     # The server's own warm-up requests share no prefix with anything.
     truth = defaultdict(lambda: states_of(range(64), f"warm-up {len(truth)}"))
 
-    with Server(model, "--enable-gdn-cache", "--enable-mixed-chunk", *flags, env=env) as server:
+    with Server(model, "--enable-gdn-cache", *more, *flags, env=env) as server:
 
         def ask(rid, prompt, new_tokens, **sampling):
             reply = server.generate(prompt, new_tokens, logprobs=False, sampling=sampling, rid=rid)
@@ -105,6 +109,14 @@ def test_the_recording_fails_without_its_last_restore(recording):
     last = [call for call in copies if call.stream == "schedule"][-1]
     with pytest.raises(WrongState):
         run_in_many_orders([call for call in recording.calls if call is not last], recording.truth)
+
+
+@pytest.mark.slow
+def test_a_pipeline_stage_is_in_order_with_its_fences_and_not_without(tmp_path):
+    stage = record(build_model(tmp_path / "model", "qwen3_5_deep"), tmp_path, "--pp-size", 2)
+    test_every_use_of_a_slot_or_a_table_is_ordered(stage)
+    test_every_forward_starts_from_its_own_state_in_any_order(stage)
+    test_the_recording_fails_without_its_fences(stage)
 
 
 def outline(calls, rid):

@@ -18,6 +18,8 @@ def _recorded(run_event_loop, scheduler):
     from tests.races.calls import HostWait
     from tests.races.recorder import Recorder
 
+    if not scheduler.pp_group.is_first_rank:
+        return run_event_loop(scheduler)
     calls = []
 
     def emit(call):

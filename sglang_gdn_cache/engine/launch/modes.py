@@ -11,7 +11,7 @@ from enum import StrEnum
 from sglang.srt.arg_groups.overrides import resolving_view
 
 from sglang_gdn_cache.engine.launch.facts import Launch
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, only_decodes
 from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 logger = logging.getLogger(__name__)
@@ -78,6 +78,15 @@ _RUN_MODELS = (
     ),
 )
 
+_DECODE_SERVER = _run(
+    "--disaggregation-mode decode",
+    lambda launch: only_decodes(launch.args.disaggregation_mode),
+    "It keeps SGLang's own cache, so no row on states applies to it.",
+)
+_ROLE_SWITCH = _refused_flag(
+    "--enable-pd-role-switch", "A server keeps the cache that it started with, in either role."
+)
+
 MODES = (
     *_RUN_MODELS,
     _run("--dtype bfloat16", lambda launch: launch.dtype == "bfloat16", needs_model=True),
@@ -86,6 +95,13 @@ MODES = (
     _run("--disable-overlap-schedule", lambda launch: launch.args.disable_overlap_schedule),
     _run("--enable-unified-memory", lambda launch: launch.args.enable_unified_memory),
     _run("--tp-size", lambda launch: launch.args.tp_size > 1, "Ranks decide alike."),
+    _run("--pp-size", lambda launch: launch.args.pp_size > 1, "Stages decide alike."),
+    _run(
+        "--disaggregation-mode prefill",
+        lambda launch: launch.args.disaggregation_mode == "prefill",
+        "A request keeps its slot until its transfer has ended.",
+    ),
+    _DECODE_SERVER,
     _run("--dp-size", lambda launch: launch.args.dp_size > 1, "Each rank has its own pool."),
     _run(
         "--speculative-algorithm NGRAM",
@@ -170,16 +186,26 @@ MODES = (
         "How it commits accepted states has not been checked. Choose one of those three.",
     ),
     _refused(
-        "--pp-size",
-        lambda launch: launch.args.pp_size > 1,
-        "A stage has several forwards in flight and builds none of them on the schedule "
-        "stream. Use --tp-size instead.",
+        "--pp-size with speculation",
+        lambda launch: launch.args.pp_size > 1 and launch.speculation,
+        "A stage commits a verify's states outside any step. Drop one of the two flags.",
     ),
     _refused(
-        "--disaggregation-mode",
-        lambda launch: launch.args.disaggregation_mode != "null",
-        "A transfer reads and fills a request's slot outside any step, where no fence or pin "
-        f"covers it. Serve prefill and decode together, or drop {ENABLE_FLAG}.",
+        "--pp-size with --enable-hierarchical-cache",
+        lambda launch: launch.args.pp_size > 1 and launch.args.enable_hierarchical_cache,
+        "Each stage would weigh a transfer by its own layers. Drop one of the two flags.",
+    ),
+    _ROLE_SWITCH,
+    _refused(
+        "--optimistic-prefill-attempts with a write-through host tier",
+        lambda launch: (
+            launch.args.optimistic_prefill_attempts
+            and launch.args.enable_hierarchical_cache
+            and launch.args.hicache_write_policy == "write_through"
+            and launch.args.hicache_storage_backend is None
+        ),
+        "SGLang stops at the first such request of a model with states. "
+        "Use --hicache-write-policy write_back.",
     ),
     _refused(
         "--dcp-size or --attn-cp-size",
@@ -250,7 +276,8 @@ MODES = (
 def in_use(server_args: ServerArgs, with_model: bool = True) -> list[Mode]:
     """The modes that a launch uses, as far as SGLang has resolved its settings."""
     launch = Launch(server_args, resolving_view(server_args))
-    return [mode for mode in MODES if (with_model or not mode.needs_model) and mode.applies(launch)]
+    modes = (_DECODE_SERVER, _ROLE_SWITCH) if _DECODE_SERVER.applies(launch) else MODES
+    return [mode for mode in modes if (with_model or not mode.needs_model) and mode.applies(launch)]
 
 
 def refuse(server_args: ServerArgs, with_model: bool = True) -> None:

@@ -42,7 +42,7 @@ def with_the_model(server_args: ServerArgs, previous: Step) -> None:
     if settings.enabled():
         modes.refuse(server_args)
     previous(server_args)
-    if settings.enabled():
+    if _caches(server_args):
         # Only now: on sm_100 a model's defaults read it, to choose attention kernels and pages.
         declare_resolution(server_args, "sglang-gdn-cache", **_STRATEGY)
 
@@ -51,11 +51,18 @@ def at_the_end(server_args: ServerArgs, previous: Step) -> None:
     previous(server_args)
     if settings.enabled():
         modes.refuse(server_args)
-        limits.refuse(resolving_view(server_args))
         modes.warn(server_args)
+    if _caches(server_args):
+        limits.refuse(resolving_view(server_args))
+
+
+def _caches(server_args: ServerArgs) -> bool:
+    return settings.enabled() and not settings.only_decodes(server_args.disaggregation_mode)
 
 
 def _required(args: ServerArgs) -> dict[str, object]:
+    if settings.only_decodes(args.disaggregation_mode):
+        return {"enable_cache_report": True}
     required: dict[str, object] = dict(_BEFORE_THE_MODEL)
     if args.speculative_algorithm is not None:
         # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.

@@ -114,6 +114,11 @@ def enabled() -> bool:
     return ENABLED_VARIABLE in os.environ
 
 
+def only_decodes(disaggregation_mode: str) -> bool:
+    """Such a server computes no prefix. It keeps SGLang's cache, and takes only our front end."""
+    return disaggregation_mode == "decode"
+
+
 def set_enabled(on: bool) -> None:
     if on:
         os.environ[ENABLED_VARIABLE] = "1"

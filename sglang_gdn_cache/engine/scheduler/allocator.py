@@ -7,6 +7,7 @@ from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import SlotId, StateError
+from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import TreeCache, UnifiedAllocator
 
@@ -17,12 +18,16 @@ class PoolAllocator:
     It hands back the tensor that it was given, so that tensor's address serves as the slot's id.
     """
 
-    def __init__(self, cache: TreeCache, requests: Requests) -> None:
+    def __init__(self, cache: TreeCache, requests: Requests, ranks: Ranks) -> None:
         self._cache, self._requests = cache, requests
         self._pools = cache.token_to_kv_pool_allocator
         self._slots = self._pools.state_slots
+        # Pipeline stages hold different layers, yet must weigh their checkpoints alike.
+        self.size = int(ranks.first(self._slots.size))
+        self.kv_tokens = int(ranks.first(self._pools.size))
+        self.state_tokens = ranks.first(self._own_state_tokens())
         # Evictions are cheaper together, and this leaves at most 0.4% of the pool idle.
-        self._evicted_at_once = max(1, min(self._slots.size // 256, 16))
+        self._evicted_at_once = max(1, min(self.size // 256, 16))
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
 
@@ -30,8 +35,7 @@ class PoolAllocator:
     def shares_memory(self) -> bool:
         return self._pools.pools_share_memory
 
-    @property
-    def state_tokens(self) -> float:
+    def _own_state_tokens(self) -> float:
         if not self.shares_memory:
             return self._pools.size / self._slots.size
         pools = cast(UnifiedAllocator, self._pools)

@@ -27,9 +27,10 @@ from sglang_gdn_cache.engine.scheduler import backports
 from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.device import StateDevice
-from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
+from sglang_gdn_cache.engine.scheduler.fences import Fences, PipelineFences, TransferFences
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.overload import Overload
+from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
@@ -59,8 +60,10 @@ class GdnRadixCache(TieredCache):
         self.settings = settings = Settings.from_environment()
         self.metrics: Metrics | None = None
         self._reported_changes: object = None
+        self._in_result = False
         self.requests = Requests()
-        self.slots = PoolAllocator(self, self.requests)
+        self.ranks = Ranks(self)
+        self.slots = PoolAllocator(self, self.requests, self.ranks)
         self.states = StateDevice(
             self, self.requests, self.slots, self.placement_class is Placement
         )
@@ -92,7 +95,7 @@ class GdnRadixCache(TieredCache):
             self.open_host(),
         )
         self.overload = Overload(
-            self, self.manager, self.requests, self.slots, settings.max_hold_seconds
+            self, self.manager, self.requests, self.slots, self.ranks, settings.max_hold_seconds
         )
         self._own_the_checkpoints()
 
@@ -171,6 +174,8 @@ class GdnRadixCache(TieredCache):
             self.overload.released(req, answered=checkpointed)
         backports.set_state_slot(req.kv, None)
         backports.drop_state_source(req.kv)
+        if not self._in_result:  # As when a transfer ends: no step may follow for long.
+            self.report_metrics()
 
     def slot_counts(self) -> dict[str, int]:
         held = self.manager.ledger.held
@@ -198,16 +203,21 @@ class GdnRadixCache(TieredCache):
         return GdnPrefillAdder
 
     def attach_streams(self, schedule_stream: Stream, forward_stream: Stream) -> None:
-        if get_schedule().launches_before_result and forward_stream is not schedule_stream:
+        overlaps = get_schedule().launches_before_result
+        if (overlaps or self.pp_size > 1) and forward_stream is not schedule_stream:
+            kind = Fences if overlaps else PipelineFences
             slots_move = get_memory().enable_unified_memory
-            self.states.fences = Fences(schedule_stream, forward_stream, slots_move)
+            self.states.fences = kind(schedule_stream, forward_stream, slots_move)
         if self.cache_controller is not None:
             self.states.transfers = TransferFences(self, schedule_stream)
 
     def before_launch(self, batch: Batch) -> None:
+        with self.states.preparing(batch):
+            self._prepare(batch)
+
+    def _prepare(self, batch: Batch) -> None:
         # SGLang would clear a new slot on the forward stream, after our restore had filled it.
         backports.skip_state_init(batch)
-        self.states.batch = batch
         requests = self.requests.of_running(batch.reqs)
         if batch.forward_mode.is_decode():
             self.manager.steps.decode(requests)
@@ -226,10 +236,12 @@ class GdnRadixCache(TieredCache):
             self.manager.policy.tend()
 
     def before_result(self, batch: Batch) -> None:
+        self._in_result = True
         self.overload.clock.tick()
         self.manager.steps.before_result()
 
     def after_result(self, batch: Batch) -> None:
+        self._in_result = False
         self.manager.steps.processed()
         self.overload.processed()
         self.report_metrics()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -12,7 +13,7 @@ from sglang_gdn_cache.engine.scheduler import backports, snapshots
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
 from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.seams.shapes import Batch, ReqKv, TreeCache
+from sglang_gdn_cache.engine.seams.shapes import Batch, ReqKv, Stream, TreeCache
 from sglang_gdn_cache.kernels import CLEAR
 
 Copier = Callable[[torch.Tensor, torch.Tensor], None]
@@ -25,7 +26,7 @@ class StateDevice:
         self._table, self._pools = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._running, self._indices = requests.running, allocator.indices
         self._in_segments = in_segments
-        self._in_flight: deque[torch.Tensor] = deque(maxlen=6)
+        self._in_flight: deque[torch.Tensor] = deque(maxlen=3 * (cache.pp_sync_window + 1))
         """Ids that the forward stream reads, kept from reuse until their step is processed."""
         self._offered: list[ReqKv] = []
         self.fences = Fences()
@@ -36,6 +37,16 @@ class StateDevice:
         """How many of the model's layers must each take a snapshot."""
         self.batch: Batch | None = None
         """The one in preparation."""
+
+    def preparing(self, batch: Batch) -> AbstractContextManager[object]:
+        """The context in which a step of `batch` is planned and run."""
+        self.batch = batch
+        return self.fences.on_schedule_stream(self._enter)
+
+    def _enter(self, stream: Stream) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object]
+        context = torch.get_device_module(self._table.device).stream(stream)
+        return context
 
     def run(self, plan: Plan) -> None:
         if plan.offers:
@@ -106,7 +117,7 @@ class StateDevice:
         lives = torch.cat([self._indices[copy.live] for copy in copies])
         self._in_flight.append(sources := self._physical(lives))
         destinations = self._written([copy.slot for copy in copies])
-        with self.fences.ahead_of_forward(torch.get_device_module(self._table.device).stream):
+        with self.fences.ahead_of_forward(self._enter):
             self.restorer(sources, destinations)
 
     def _order_segments(self, wanted: Sequence[Snapshot]) -> None:

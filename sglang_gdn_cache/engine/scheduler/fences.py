@@ -1,7 +1,7 @@
 """Ordering between the schedule stream and the streams that also touch slots."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sglang_gdn_cache.engine.seams.shapes import Event, Stream
 from sglang_gdn_cache.engine.seams.tier_shapes import HostCache
@@ -28,6 +28,10 @@ class Fences:
         self.launched = 0
         self.processed = 0
 
+    def on_schedule_stream(self, enter: Enter) -> AbstractContextManager[object]:
+        """For all that prepares a step. SGLang's loop is on that stream already."""
+        return nullcontext()
+
     def before_copy(self, source_writer: int, destination_writer: int) -> None:
         """Order a restore behind the last users of its sources and destinations."""
         # Unified memory may hand out bytes that the running forward knows under another id.
@@ -43,6 +47,21 @@ class Fences:
             return nullcontext()
         self._forward.wait_stream(self._schedule)  # The launch that follows waits so too.
         return enter(self._forward)
+
+
+class PipelineFences(Fences):
+    """A pipeline stage launches from its forward stream, with several steps unprocessed.
+
+    A fence then waits for them all, as the forward that follows it does anyway.
+    """
+
+    @contextmanager
+    def on_schedule_stream(self, enter: Enter) -> Iterator[None]:
+        """The pools' free lists belong to that stream, which goes on while the forward waits."""
+        assert self._schedule is not None and self._forward is not None
+        with enter(self._schedule):
+            yield
+        self._forward.wait_stream(self._schedule)
 
 
 class TransferFences:

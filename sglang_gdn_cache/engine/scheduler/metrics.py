@@ -99,12 +99,12 @@ class Metrics:
 def metrics_for(ctx: Any) -> Metrics | None:
     """The metrics of the cache that `ctx` builds, or None on a rank that reports none.
 
-    As for SGLang's scheduler metrics, one rank speaks for a tensor-parallel group.
+    One rank speaks for all the ranks and stages that serve the same requests.
     """
     from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
 
     parallel, observability = get_parallel(), get_observability()
-    speaks = parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0
+    speaks = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
     if not ctx.params.enable_metrics or not (
         speaks or observability.enable_metrics_for_all_schedulers
     ):

@@ -2,19 +2,17 @@
 
 import copy
 import math
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_disagg, get_schedule
 
 from sglang_gdn_cache.core.manager import Manager
 from sglang_gdn_cache.core.overload import Capacity, Context, Gate
 from sglang_gdn_cache.engine.scheduler import backports
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.ranks import Ranks, SharedClock
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import MatchParams, Req, TreeCache
 
@@ -22,33 +20,6 @@ from sglang_gdn_cache.engine.seams.shapes import MatchParams, Req, TreeCache
 _PASS_SECONDS = 0.25
 # How often a held request is matched again, in case another has computed its prefix.
 _MATCH_SECONDS = 5.0
-
-
-class SharedClock:
-    """The first rank's time. A read may be a collective, so all ranks must make it alike."""
-
-    def __init__(self, cache: TreeCache) -> None:
-        self.source: Callable[[], float] = time.perf_counter
-        self._cache = cache
-        self.last = 0.0
-        """The latest read, which any rank may look at alone."""
-        self._stale = True
-
-    def tick(self) -> None:
-        """Time has passed since the last read."""
-        self._stale = True
-
-    def now(self) -> float:
-        if self._stale:
-            self.last, self._stale = self.shared(self.source()), False
-        return self.last
-
-    def shared(self, seconds: float) -> float:
-        if self._cache.tp_world_size == 1:
-            return seconds
-        tensor = torch.tensor([seconds], dtype=torch.float64)
-        torch.distributed.broadcast(tensor, group=self._cache.tp_group, group_src=0)
-        return tensor.item()
 
 
 @dataclass(slots=True)
@@ -68,14 +39,14 @@ class Overload:
         manager: Manager,
         requests: Requests,
         slots: PoolAllocator,
+        ranks: Ranks,
         max_hold: float,
     ) -> None:
         self._cache, self._manager, self._requests, self._slots = cache, manager, requests, slots
-        self._stats = manager.stats
-        self.clock = SharedClock(cache)
+        self._stats, self._ranks = manager.stats, ranks
+        self.clock = SharedClock(ranks)
         # Holding a request back must not be what times it out.
-        timeout = envs.SGLANG_REQ_WAITING_TIMEOUT.get()
-        self._max_hold = min(max_hold, timeout / 2) if timeout > 0 else max_hold
+        self.max_hold = min([max_hold, *(seconds / 2 for seconds in _timeouts() if seconds > 0)])
         self._prefilling: dict[Req, Context] = {}
         self._waiting: dict[Req, None] = {}
         """The queued requests that the gate knows of."""
@@ -89,13 +60,14 @@ class Overload:
     @cached_property
     def gate(self) -> Gate:
         """Built for the first request: the host tier is there by then, and the pools are empty."""
-        gate = Gate(self._capacity(), self._max_hold)
+        gate = Gate(self._capacity(), self.max_hold)
         self._manager.policy.protects = gate.protects
         self._manager.policy.rations = lambda: bool(gate.held)
         return gate
 
     def begin_pass(self, waiting: int) -> bool:
         """False if this pass over the queue could only hold the same requests back again."""
+        self._ranks.next_round()
         self.clock.tick()
         if self._held:
             if waiting == self._held_in_pass and self.clock.now() < self._next_pass:
@@ -134,7 +106,7 @@ class Overload:
 
     def holds(self, req: Req) -> bool:
         """Whether `req` is to wait on. If not, it has its true match."""
-        if not self._max_hold:
+        if not self.max_hold:
             return False
         context, hold, now = self._context_of(req), self._held.get(req), self.clock.now()
         hit = hold.hit if hold and hold.blank else req.prefix_len + req.host_hit_length
@@ -160,7 +132,7 @@ class Overload:
         return True
 
     def admitted(self, req: Req) -> None:
-        if self._max_hold:
+        if self.max_hold:
             context = self._prefilling[req] = self._context_of(req)
             self.gate.start(context, req.prefix_len, self.clock.now())
             self._stop_waiting(req)
@@ -185,7 +157,7 @@ class Overload:
     def _context_of(self, req: Req) -> Context:
         context: Context | None = getattr(req, "gdn_context", None)
         if context is None:
-            arrived = self.clock.shared(req.time_stats.wait_queue_entry_time)
+            arrived = self._ranks.first(req.time_stats.wait_queue_entry_time)
             context = self.gate.arrive(self._requests.of(req).visit, arrived, _priority_of(req))
             vars(req)["gdn_context"] = context
             self._waiting[req] = None
@@ -202,13 +174,20 @@ class Overload:
         hold.counted = self.clock.now()
 
     def _capacity(self) -> Capacity:
-        pools = self._cache.token_to_kv_pool_allocator
+        slots = self._slots
         if (controller := self._cache.cache_controller) is not None:
-            tiers = pools.size, controller.mem_pool_host.size
+            tiers = slots.kv_tokens, int(self._ranks.first(controller.mem_pool_host.size))
             return Capacity(sum(tiers), doubtful=min(tiers))
-        if self._slots.shares_memory:
-            return Capacity(pools.size, self._slots.state_tokens)
-        return Capacity(pools.size, states=pools.state_slots.size)
+        if slots.shares_memory:
+            return Capacity(slots.kv_tokens, slots.state_tokens)
+        return Capacity(slots.kv_tokens, states=slots.size)
+
+
+def _timeouts() -> list[float]:
+    timeouts = [envs.SGLANG_REQ_WAITING_TIMEOUT.get()]
+    if get_disagg().disaggregation_mode == "prefill":
+        timeouts.append(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())  # The decode server's.
+    return timeouts
 
 
 def _priority_of(req: Req) -> int:

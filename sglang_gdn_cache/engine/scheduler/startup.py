@@ -1,6 +1,8 @@
 """Building the cache inside a scheduler process."""
 
 import logging
+from dataclasses import asdict
+from importlib.metadata import version
 from typing import cast
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
@@ -11,10 +13,11 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
 from sglang_gdn_cache.engine.launch.prefill import why_cuts
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, flag_of
 from sglang_gdn_cache.engine.scheduler.backports import has_extra_slot_state
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
+from sglang_gdn_cache.engine.scheduler.ranks import Facts
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
 from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.startup_shapes import (
@@ -44,6 +47,7 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     restorer = Restorer([*state.conv, state.temporal])
     cache.states.restorer, cache.states.layers = restorer, len(allocator.state.layer_map)
     cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    cache.ranks.require_agreement(_facts(cache, cause))
     cache.manager.repeats = Repeats(cache.requests.markers.in_reply)
     cache.pools = Pools(allocator, restorer.slot_bytes)
     cache.metrics = metrics_for(ctx)
@@ -62,6 +66,20 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     )
     logger.info("GDN cache, prefill: %s", _describe_prefill(cause))
     return cache
+
+
+def _facts(cache: GdnRadixCache, cause_of_cuts: str | None) -> Facts:
+    """All that a rank finds out for itself, and that its decisions then depend on."""
+    markers = asdict(cache.requests.markers)
+    return {
+        "The package's version": version("sglang-gdn-cache"),
+        **{flag_of(name): value for name, value in asdict(cache.settings).items()},
+        **{f"The chat template's {name} marker": tokens for name, tokens in markers.items()},
+        **{f"Placement's {name}": value for name, value in asdict(cache.manager.placement).items()},
+        "The cause of cuts": cause_of_cuts,
+        "--strip-thinking-cache": get_serving().strip_thinking_cache,
+        "The longest hold": cache.overload.max_hold,
+    }
 
 
 def _describe_prefill(cause: str | None) -> str:

@@ -266,7 +266,18 @@ class CacheController(Protocol):
 
 
 @shape_of("mem_cache.unified_radix_cache.UnifiedRadixCache")
-class TreeCache(Protocol):
+class RankGroups(Protocol):
+    tp_group: ProcessGroup | None
+    tp_world_size: int
+    pp_group: ProcessGroup | None
+    pp_rank: int
+    pp_size: int
+    pp_sync_window: int
+    """How many steps a pipeline stage may have under way."""
+
+
+@shape_of("mem_cache.unified_radix_cache.UnifiedRadixCache")
+class TreeCache(RankGroups, Protocol):
     page_size: int
     tree_core: TreeCore
     components: Mapping[Component, StateComponent]
@@ -277,8 +288,6 @@ class TreeCache(Protocol):
     ongoing_load_back: Mapping[int, object]
     _fenced_write_acks: Sequence[Ack]
     enable_storage: bool
-    tp_group: ProcessGroup | None
-    tp_world_size: int
 
     def __init__(self, params: CacheParams) -> None: ...
     def reset(self) -> None: ...

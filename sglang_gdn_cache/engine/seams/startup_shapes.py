@@ -36,6 +36,7 @@ class ServerArgs(Protocol):
     enable_unified_memory: bool
     hicache_host_memory_mode: str
     hicache_storage_backend: str | None
+    hicache_write_policy: str
     hybrid_cache_checkpoints_level: int
     linear_attn_backend: str
     linear_attn_decode_backend: str | None
@@ -45,6 +46,7 @@ class ServerArgs(Protocol):
     mamba_max_states_per_path: int | None
     mamba_radix_cache_strategy: str
     max_running_requests: int | None
+    optimistic_prefill_attempts: int
     page_size: int | None
     pp_size: int
     radix_cache_backend: str | None

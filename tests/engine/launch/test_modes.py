@@ -13,7 +13,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from sglang_gdn_cache.cpu.model import build_model
-from sglang_gdn_cache.engine.launch import modes, settings
+from sglang_gdn_cache.engine.launch import modes, resolution, settings
 from sglang_gdn_cache.engine.launch.modes import MODES, Support
 
 DOCS = Path(__file__).parents[3] / "docs" / "modes.md"
@@ -23,8 +23,10 @@ REFUSED = {mode.name: mode for mode in MODES if mode.support is Support.REFUSED}
 FLAGS = {
     "--linear-attn-*-backend other than triton or flashinfer": "--linear-attn-backend cutedsl",
     "--speculative-algorithm other than NGRAM, NEXTN or EAGLE": "--speculative-algorithm DFLASH",
-    "--pp-size": "--pp-size 2",
-    "--disaggregation-mode": "--disaggregation-mode prefill",
+    "--pp-size with speculation": "--pp-size 2 --speculative-algorithm NGRAM",
+    "--pp-size with --enable-hierarchical-cache": "--pp-size 2 --enable-hierarchical-cache",
+    "--optimistic-prefill-attempts with a write-through host tier": "--disaggregation-mode prefill "
+    "--optimistic-prefill-attempts 1 --enable-hierarchical-cache",
     "--dcp-size or --attn-cp-size": "--dcp-size 2",
     "--dllm-algorithm": "--dllm-algorithm LowConfidence",
     "--mamba-radix-cache-strategy": "--mamba-radix-cache-strategy no_buffer",
@@ -90,6 +92,13 @@ def test_a_refused_mode_stops_the_launch_with_its_cause_and_remedy(
         refusal.value
     )
     assert re.search(r"\b(Drop|drop|Use|Choose|Unset)\b", REFUSED[name].note)
+
+
+def test_a_decode_server_is_resolved_as_without_the_flag(resolve):
+    flags = ("--disaggregation-mode", "decode")
+    ours, stock = (resolving_view(resolve(*flags, ours=ours)) for ours in (True, False))
+    for name in resolution.REQUIRED.keys() - {"enable_cache_report"}:
+        assert getattr(ours, name) == getattr(stock, name), name
 
 
 def test_a_plain_launch_has_no_warning(resolve, caplog):
