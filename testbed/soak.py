@@ -33,6 +33,8 @@ class Config:
     page: int
     mixed: bool
     overlap: bool
+    flags: tuple[object, ...] = ()
+    """Those of a further mode."""
 
     def __str__(self) -> str:
         return f"page{self.page}" + "-mixed" * self.mixed + "-overlap" * self.overlap
@@ -55,6 +57,7 @@ class Config:
             *("--max-total-tokens", 4096),
             *["--enable-mixed-chunk"] * self.mixed,
             *["--disable-overlap-schedule"] * (not self.overlap),
+            *self.flags,
         ]
         checks = probes.plugin_env(folder / "steps", f"{probes.__name__}:log_mixed_steps") | {
             "SGLANG_TEST_RETRACT": "1",

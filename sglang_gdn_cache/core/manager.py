@@ -91,7 +91,9 @@ class Manager:
         self.saves.publish(request, min(up_to, request.prefill_end))
 
     def finished(self, request: Request, up_to: int, overran: bool = False) -> None:
-        """So may those of one that has ended. If it `overran`, its last state is past them."""
+        """So may those of one that has ended. If it `overran`, its last state is not theirs."""
+        if not request.saves_reply:
+            up_to = min(up_to, request.prompt_length)
         if request.may_save:
             self._tree.catch_up(request)
             self.steps.finish(request, up_to, overran)

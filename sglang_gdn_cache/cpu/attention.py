@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
@@ -54,9 +55,9 @@ class TorchAttention(TorchNativeAttnBackend):
             drafts = forward_batch.spec_info.draft_token_num
             self._queries = [drafts] * len(lengths)
             lengths = [length + drafts for length in lengths]
-            sizes = [drafts * length for length in lengths]
-            masks = forward_batch.spec_info.custom_mask[: sum(sizes)].split(sizes)
-            self._masks = [mask.view(drafts, -1) for mask in masks]
+            if (tree := forward_batch.spec_info.custom_mask) is not None:
+                sizes = [drafts * length for length in lengths]
+                self._masks = [mask.view(drafts, -1) for mask in tree[: sum(sizes)].split(sizes)]
         else:
             self._queries = forward_batch.extend_seq_lens.tolist()
         self._kv_ids = [
@@ -79,20 +80,21 @@ class TorchAttention(TorchNativeAttnBackend):
         save_kv_cache: bool = True,
     ) -> Tensor:
         if layer.is_cross_attention or (layer.sliding_window_size or -1) > -1:
-            raise NotImplementedError("The CPU platform has causal full attention only.")
+            raise NotImplementedError("The CPU platform has no cross or sliding attention.")
         if save_kv_cache:
             loc = KVWriteLoc.for_batch(forward_batch)
             self.kv_layers.layer(layer.layer_id).store(layer, loc, k, v)
         cache = self.kv_layers.read(layer.layer_id)
         keys, values = cache.key(), cache.value()
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
+        masks = self._masks
+        if layer.attn_type is AttentionType.ENCODER_ONLY:  # A draft's block sees all of itself.
+            masks = [torch.ones(1, 1, dtype=torch.bool)] * len(masks)
         out = [
             attend(
                 rows, keys.index_select(0, ids), values.index_select(0, ids), layer.scaling, mask
             )
-            for rows, ids, mask in zip(
-                q.split(self._queries), self._kv_ids, self._masks, strict=True
-            )
+            for rows, ids, mask in zip(q.split(self._queries), self._kv_ids, masks, strict=True)
         ]
         return torch.cat(out).flatten(1)
 

@@ -47,15 +47,29 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
             keep_overlap_in_speculation()
             envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)
+        if str(server_args.speculative_algorithm).upper() == "DSPARK":
+            from sglang_gdn_cache.cpu.block_drafts import allow_dspark
+
+            allow_dspark()
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm in ("EAGLE", "NEXTN", "NGRAM")
+        return algorithm in ("EAGLE", "NEXTN", "NGRAM", "DFLASH", "DSPARK")
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return backend == ATTENTION_BACKEND
+
+    def get_default_speculative_draft_attention_backend(self, algorithm: str) -> str:
+        return ATTENTION_BACKEND
 
     def get_speculative_worker_cls(self, algorithm: str) -> None:
         """Keep SGLang's worker. This is the last hook before that is imported."""
         from sglang_gdn_cache.cpu.install import install_speculation
 
         install_speculation()
+        if algorithm in ("DFLASH", "DSPARK"):
+            from sglang_gdn_cache.cpu import block_drafts
+
+            block_drafts.install()
 
     def get_speculative_cache_locs_fn(self) -> Callable[..., torch.Tensor]:
         from sglang_gdn_cache.cpu.draft_tree import verify_locations
@@ -74,7 +88,14 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         install_runtime()
 
     def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang.srt.runtime_context import get_exec
+
+        from sglang_gdn_cache.cpu import batch_invariant, replay_ring
         from sglang_gdn_cache.cpu.install import install_kernels, limit_pools
 
         install_kernels()
+        if get_exec().mamba.enable_linear_replayssm_spec:
+            replay_ring.install()
+        if get_exec().deterministic.enable_deterministic_inference:
+            batch_invariant.install()
         limit_pools(model)

@@ -121,6 +121,12 @@ def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
     assert "source only" in found["warning"]["--hicache-storage-backend other than file"]
 
 
+def test_a_flag_that_is_overridden_is_a_warning(doctor, launch):
+    found = doctor(*launch, "--radix-eviction-policy", "lfu")
+    assert found["problem"] == {}
+    assert found["warning"]["--radix-eviction-policy"].startswith("Overridden. ")
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

@@ -5,12 +5,14 @@ kernels and the graphs themselves need a GPU, so what is tested is all that SGLa
 """
 
 import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton.language as tl
 from sglang.kernels.ops.attention.fla import chunk_delta_h, fused_recurrent, l2norm
+from sglang.kernels.ops.attention.linear import gdn_replayssm_spec_decode as ring
 from sglang.srt.configs import mamba_utils
 from sglang.srt.layers.attention.base_attn_backend import SharedReadEnds
 from sglang.srt.layers.attention.linear import gdn_backend
@@ -26,6 +28,7 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from sglang_gdn_cache.cpu import replay_ring
 from sglang_gdn_cache.kernels import CLEAR, Restorer
 from testbed.restore import restore_reference
 
@@ -140,11 +143,13 @@ def test_by_default_a_slot_is_conv_and_ssm_and_nothing_else():
     assert not pool._slot_siblings
 
 
-@pytest.mark.parametrize("flag", ["enable_linear_replayssm", "enable_linear_replayssm_spec"])
-def test_replayssm_keeps_state_that_restore_does_not_copy_and_the_pool_says_so(flag):
+@pytest.mark.parametrize(
+    ("flag", "rings"), [("enable_linear_replayssm", SLOTS), ("enable_linear_replayssm_spec", 1)]
+)
+def test_replayssm_has_a_ring_for_each_slot_in_decode_but_for_each_request_in_a_verify(flag, rings):
     pool = state_pool(**{flag: True})
     assert parts_of_a_slot(pool) > {"conv", "temporal"}
-    assert getattr(pool, flag)
+    assert pool.mamba_cache.replayssm_d.shape[1] == rings
 
 
 # How a forward finds a request's slot
@@ -270,11 +275,11 @@ def test_the_schedule_stream_is_released_before_a_graph_has_written_its_states(b
 # What the kernels read and write
 
 
-def triton_extend(ssm, slots, tokens, **options):
+def triton_extend(ssm, slots, tokens, start=0, **options):
     """Run the one kernel of Triton's extend that touches the pool; return its chunk states."""
     generator = torch.Generator().manual_seed(1)
     k, w, u = (
-        (torch.randn(len(slots), 3 * GRID, HEADS, width, generator=generator) / 8)[:, :tokens]
+        (torch.randn(len(slots), 3 * GRID, HEADS, width, generator=generator) / 8)[:, start:tokens]
         .half()
         .contiguous()
         for width in (K, K, V)
@@ -316,6 +321,70 @@ def test_tritons_decode_updates_its_rows_slots_at_once_and_no_other(interpreted)
         use_qk_l2norm_in_kernel=True,
     )
     assert changed_slots(before, ssm) == [2, 6]
+
+
+def ring_steps(verify, commit, folds):
+    """Three verifies of one request. After each: its outputs, the pool and the ring's cursors."""
+    torch.manual_seed(0)
+    drafts, length, slot, row = 4, 16, int32([3]), int32([1])
+    state = SimpleNamespace(
+        temporal=torch.randn(1, SLOTS, HEADS, V, V),
+        replayssm_d=torch.zeros(1, 2, HEADS, length, V),
+        replayssm_k=torch.zeros(1, 2, 1, length, V),
+        replayssm_g=torch.zeros(1, 2, HEADS, length),
+        **dict.fromkeys(("replayssm_rawv", "replayssm_rawk")),
+        **dict.fromkeys(("conv", "intermediate_conv_window"), ()),
+    )
+    cursors = {"write_pos": int32([0, 0]), "cache_base": int32([0, 0])}
+    shared = {"is_flush": torch.zeros(2, dtype=torch.int8), "replay_indices": row, **cursors}
+    shared |= {"max_spec_len": drafts, "null_block_id": -1}
+    yield None, state.temporal.clone(), None
+    for accepted, snapshot_step in (4, -1), (3, 1), (4, -1):
+        out = verify(
+            **{name: torch.randn(drafts, 1, V) for name in "qk"},
+            v=torch.randn(drafts, HEADS, V),
+            **{name: torch.randn(drafts, HEADS) for name in "ab"},
+            A_log=torch.full((HEADS,), -3.0),
+            dt_bias=torch.zeros(HEADS),
+            checkpoint_state=state.temporal[0],
+            **{f"{name}_cache": getattr(state, f"replayssm_{name}")[0] for name in "dkg"},
+            **dict.fromkeys(("rawv_cache", "rawk_cache", "beta_cache")),
+            out=torch.empty(drafts, HEADS, V),
+            query_start_loc=int32([0, drafts]),
+            ssm_state_indices=slot,
+            max_cache_len=length,
+            scale=V**-0.5,
+            launch_mode="verify",
+            **shared,
+        )
+        commit(
+            spec_state=state,
+            state_batch_indices=slot,
+            accept_lens=int32([accepted]),
+            last_correct_step_indices=int32([accepted - 1]),
+            fold_every_commit=folds,
+            mamba_track_indices=int32([6]),
+            mamba_steps_to_track=int32([snapshot_step]),
+            **shared,
+        )
+        yield out, state.temporal.clone(), torch.stack(list(cursors.values()))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("folds", "written"),
+    [(False, [[], [6], [3]]), (True, [[3], [3, 6], [3]])],
+    ids=["lazy", "eager"],
+)
+def test_a_slot_lags_its_ring_but_a_snapshot_does_not_and_the_stand_ins_agree(
+    interpreted, folds, written
+):
+    real = list(
+        ring_steps(ring.gdn_replayssm_spec_decode, ring.commit_gdn_replayssm_after_verify, folds)
+    )
+    assert [changed_slots(a[1][0], b[1][0]) for a, b in itertools.pairwise(real)] == written
+    ours = list(ring_steps(replay_ring.verify, replay_ring.commit, folds))
+    torch.testing.assert_close(ours, real, atol=1e-4, rtol=1e-4)
 
 
 def test_the_conv_is_told_that_a_row_is_cold_by_its_prefix_length(backend, monkeypatch):
@@ -399,6 +468,19 @@ def test_tritons_chunk_states_are_rounded_and_its_fp32_snapshot_is_exact(interpr
     assert torch.equal(snapshot[0], promoted[1])
     assert chunk_states.dtype == torch.float16
     assert torch.equal(chunk_states[0, 1], promoted[1].half())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cut", "same"),
+    [(torch.float32, GRID, True), (torch.float32, GRID - 5, False), (torch.float16, GRID, False)],
+)
+def test_tritons_scan_keeps_its_bits_only_if_cut_on_its_grid_in_fp32(interpreted, dtype, cut, same):
+    whole = torch.randn(SLOTS, HEADS, V, K).to(dtype)
+    parts = whole.clone()
+    triton_extend(whole, [1], tokens=GRID + 9)
+    triton_extend(parts, [1], tokens=cut)
+    triton_extend(parts, [1], start=cut, tokens=GRID + 9)
+    assert torch.equal(whole, parts) == same
 
 
 def snapshot_batch(*, prefix, length, depth):

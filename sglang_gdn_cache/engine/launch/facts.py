@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import ClassVar
 
+from sglang.srt.arg_groups.attention_hook import ssm_state_dtype
 from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cache_extra_buffer
-from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.environ import envs
 
 from sglang_gdn_cache.engine.seams.startup_shapes import Environment, ModelConfig, ServerArgs
@@ -44,6 +45,22 @@ class Launch:
     @property
     def has_states(self) -> bool:
         return mambaish_config(self.model) is not None
+
+    @property
+    def is_gdn(self) -> bool:
+        return hybrid_gdn_config(self.model) is not None
+
+    @property
+    def has_extra_state(self) -> bool:
+        """Qwen4's per-layer embeddings keep a second window, and an n-gram's tokens."""
+        return bool(getattr(mambaish_config(self.model), "short_conv_layer_ids", None))
+
+    @property
+    def rounds_states(self) -> bool:
+        """Whether a slot holds a state in fewer bits than a prefill carries it in."""
+        window = self.environment.SGLANG_MAMBA_CONV_DTYPE.get()
+        exact = self.has_states and ssm_state_dtype(self.given) == "float32"
+        return not exact or window not in ("float32", self.dtype)
 
     @property
     def snapshots(self) -> bool:

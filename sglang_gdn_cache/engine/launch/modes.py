@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 class Support(StrEnum):
     RUN = "run on a live server"
     SOURCE = "checked against the source only"
+    OVERRIDDEN = "overridden"
     REFUSED = "refused"
 
 
@@ -39,6 +40,10 @@ def _run(name: str, applies: Callable[[Launch], object], note: str = "", **more:
 
 def _source(name: str, applies: Callable[[Launch], object], note: str, **more: bool) -> Mode:
     return Mode(name, Support.SOURCE, applies, note, **more)
+
+
+def _overridden(name: str, applies: Callable[[Launch], object], note: str) -> Mode:
+    return Mode(name, Support.OVERRIDDEN, applies, note)
 
 
 def _refused(name: str, applies: Callable[[Launch], object], note: str, **more: bool) -> Mode:
@@ -63,7 +68,7 @@ _ACCEPTED = (
     "A checkpoint holds accepted tokens only. When a verify has run past a reply's end, as it "
     "usually has with overlap, the reply is kept to its last multiple of --mamba-track-interval."
 )
-_RING = "A slot's SSM matrix lags its ring of updates, so a promoted slot would be stale."
+_DRAFTS = ("NGRAM", "NEXTN", "EAGLE", "DFLASH", "DSPARK")
 _OWN_STORE = "It brings a cache of its own."
 _OWN_STATE = "The kernel keeps state outside the slot that a restore fills."
 
@@ -114,6 +119,29 @@ MODES = (
         _ACCEPTED,
     ),
     _run(
+        "--speculative-algorithm DFLASH or DSPARK",
+        lambda launch: launch.speculation in ("DFLASH", "DSPARK"),
+        _ACCEPTED,
+    ),
+    _run(
+        "--enable-linear-replayssm-spec",
+        lambda launch: launch.args.enable_linear_replayssm_spec,
+        "A running request's slot lags its ring of updates, so a reply is always kept to its last "
+        "multiple of --mamba-track-interval.",
+    ),
+    _run(
+        "--enable-streaming-session",
+        lambda launch: launch.args.enable_streaming_session,
+        "A session holds no memory between turns. Each turn hits the checkpoints of the one "
+        "before, which can be evicted like any other.",
+    ),
+    _run(
+        "--enable-deterministic-inference",
+        lambda launch: launch.args.enable_deterministic_inference,
+        "A hit gives the bits of a miss. For that, checkpoints lie in prompts only, on multiples "
+        "of 64 tokens, and the next turn computes a reply again.",
+    ),
+    _run(
         "--enable-hierarchical-cache",
         lambda launch: launch.args.enable_hierarchical_cache,
         "Checkpoints move to the host with their KV, as the eviction policy chooses.",
@@ -157,6 +185,33 @@ MODES = (
         "prefills are cut.",
         needs_model=True,
     ),
+    _source(
+        "--enable-linear-replayssm-spec with KDA or Mamba2 layers",
+        lambda launch: launch.args.enable_linear_replayssm_spec and not launch.is_gdn,
+        "Their ring holds one verify's drafts, and each commit brings the slot up to date.",
+        needs_model=True,
+    ),
+    _source(
+        "--enable-deterministic-inference with KDA or Mamba2 layers",
+        lambda launch: launch.args.enable_deterministic_inference and not launch.is_gdn,
+        "They take SGLang's own snapshots, on the grid that it keeps for this flag.",
+        needs_model=True,
+    ),
+    _overridden(
+        "--mamba-radix-cache-strategy",
+        lambda launch: launch.given.mamba_radix_cache_strategy not in ("auto", "extra_buffer"),
+        "It sets how stock SGLang saves states. Here a request holds one slot, whatever it says.",
+    ),
+    _overridden(
+        "--mamba-max-states-per-path",
+        lambda launch: launch.given.mamba_max_states_per_path not in (None, -1),
+        "Placement and the eviction policy decide how many checkpoints a path keeps.",
+    ),
+    _overridden(
+        "--radix-eviction-policy",
+        lambda launch: launch.given.radix_eviction_policy != "lru",
+        "The cache chooses its own victims, by --gdn-cache-eviction.",
+    ),
     _refused(
         "a model with no linear-attention layers",
         lambda launch: not launch.has_states,
@@ -176,14 +231,20 @@ MODES = (
         needs_model=True,
     ),
     _refused(
+        "a model with extra state in its slots",
+        lambda launch: launch.has_extra_state,
+        f"A restore copies only the conv window and the SSM matrix. Drop {ENABLE_FLAG}.",
+        needs_model=True,
+    ),
+    _refused(
         "--linear-attn-*-backend other than triton or flashinfer",
         lambda launch: launch.linear_kernels - {"triton", "flashinfer"},
         "Its snapshots have not been checked. Choose triton or flashinfer.",
     ),
     _refused(
-        "--speculative-algorithm other than NGRAM, NEXTN or EAGLE",
-        lambda launch: launch.speculation not in (None, "NGRAM", "NEXTN", "EAGLE"),
-        "How it commits accepted states has not been checked. Choose one of those three.",
+        "any other --speculative-algorithm",
+        lambda launch: launch.speculation not in (None, *_DRAFTS),
+        f"How it commits accepted states has not been checked. Choose from {', '.join(_DRAFTS)}.",
     ),
     _refused(
         "--pp-size with speculation",
@@ -213,20 +274,26 @@ MODES = (
         "Context parallelism splits a prefill across ranks, which shifts its snapshots. "
         "Use --tp-size alone.",
     ),
-    _refused_flag(
-        "--enable-streaming-session",
-        "A session keeps a request's slot after the request has left.",
-        "Drop it and send whole conversations, which hit at the previous reply's end.",
-    ),
     _refused_flag("--enable-session-radix-cache", "It decides which checkpoints stay, as we do."),
     _refused_flag("--enable-two-batch-overlap", "SGLang takes no snapshots in a split batch."),
-    _refused_flag("--enable-linear-replayssm", _RING),
-    _refused_flag("--enable-linear-replayssm-spec", _RING),
-    _refused_flag("--enable-int8-mamba-checkpoint", "A quantised state changes the answer."),
     _refused_flag(
-        "--enable-deterministic-inference",
-        "A hit at an exact token shifts the kernel's chunks, so results agree to rounding and "
-        "not bit for bit.",
+        "--enable-linear-replayssm",
+        "A slot's SSM matrix lags its ring of updates, so a promoted slot would be stale.",
+    ),
+    _refused_flag("--enable-int8-mamba-checkpoint", "A quantised state changes the answer."),
+    _refused(
+        "--enable-deterministic-inference with states of 16 bits",
+        lambda launch: launch.args.enable_deterministic_inference and launch.rounds_states,
+        "A checkpoint would round a state that a miss carries on in fp32. Use --mamba-ssm-dtype "
+        "float32, and a SGLANG_MAMBA_CONV_DTYPE that holds the model's own.",
+        needs_model=True,
+    ),
+    _refused(
+        "--enable-deterministic-inference with --hicache-storage-backend",
+        lambda launch: (
+            launch.args.enable_deterministic_inference and launch.args.hicache_storage_backend
+        ),
+        "A store may hold the checkpoints of a server without it. Drop one of the two flags.",
     ),
     _refused_flag("--enable-nvidia-megakernel", _OWN_STATE),
     _refused_flag("--enable-amd-monokernel", _OWN_STATE),
@@ -244,21 +311,6 @@ MODES = (
         "--hicache-host-memory-mode buffer_only",
         lambda launch: launch.args.hicache_host_memory_mode == "buffer_only",
         "It loads states past the tree. Use the default mode.",
-    ),
-    _refused(
-        "--mamba-radix-cache-strategy",
-        lambda launch: launch.args.mamba_radix_cache_strategy not in ("auto", "extra_buffer"),
-        "It sets how stock SGLang saves states, which promotion replaces. Drop it.",
-    ),
-    _refused(
-        "--mamba-max-states-per-path",
-        lambda launch: launch.given.mamba_max_states_per_path not in (None, -1),
-        "It caps the checkpoints that placement keeps. Drop it.",
-    ),
-    _refused(
-        "--radix-eviction-policy",
-        lambda launch: launch.given.radix_eviction_policy != "lru",
-        "The cache chooses its own victims. Use --gdn-cache-eviction instead.",
     ),
     _refused(
         "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
@@ -291,5 +343,5 @@ def refuse(server_args: ServerArgs, with_model: bool = True) -> None:
 
 def warn(server_args: ServerArgs) -> None:
     for mode in in_use(server_args):
-        if mode.support is Support.SOURCE:
+        if mode.support in (Support.SOURCE, Support.OVERRIDDEN):
             logger.warning("GDN cache, %s: %s. %s", mode.support, mode.name, mode.note)

@@ -13,6 +13,8 @@ Step = Callable[[ServerArgs], None]
 
 # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
 _STRATEGY = {"mamba_radix_cache_strategy": "extra_buffer"}
+# Each leads a model to the same attention kernels and pages, without the other's restrictions.
+_SAME_DEFAULTS = {"no_buffer": "auto", "extra_buffer_lazy": "extra_buffer"}
 _BEFORE_THE_MODEL = {
     # Decode saves by our own copy. A decode graph must never see a snapshot mask: it would keep it.
     "disable_mamba_decode_tracking": True,
@@ -64,6 +66,7 @@ def _required(args: ServerArgs) -> dict[str, object]:
     if settings.only_decodes(args.disaggregation_mode):
         return {"enable_cache_report": True}
     required: dict[str, object] = dict(_BEFORE_THE_MODEL)
+    required |= _in_place_of_tuning(args)
     if args.speculative_algorithm is not None:
         # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
         del required["disable_mamba_decode_tracking"]
@@ -73,3 +76,15 @@ def _required(args: ServerArgs) -> dict[str, object]:
         for phase in ("linear_attn_prefill_backend", "linear_attn_decode_backend"):
             required[phase] = getattr(args, phase) or args.linear_attn_backend
     return required
+
+
+def _in_place_of_tuning(args: ServerArgs) -> dict[str, object]:
+    """Sets aside the flags that only tune what we replace. `modes.warn` reports them."""
+    strategy = args.mamba_radix_cache_strategy
+    neutral: dict[str, object] = {
+        "mamba_radix_cache_strategy": _SAME_DEFAULTS.get(strategy, strategy),
+        "mamba_max_states_per_path": -1,
+    }
+    if args.radix_eviction_policy != "lru":
+        neutral |= {"radix_eviction_policy": "lru", "radix_eviction_policy_config": None}
+    return neutral

@@ -32,6 +32,7 @@ from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
+from sglang_gdn_cache.engine.scheduler.sessions import TreeSessions
 from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
 from sglang_gdn_cache.engine.scheduler.usage import Pools
@@ -64,6 +65,8 @@ class GdnRadixCache(TieredCache):
         self.requests = Requests()
         self.ranks = Ranks(self)
         self.slots = PoolAllocator(self, self.requests, self.ranks)
+        self.session = TreeSessions(self)
+        self._slots_lag = bool(get_exec().mamba.enable_linear_replayssm_spec)
         self.states = StateDevice(
             self, self.requests, self.slots, self.placement_class is Placement
         )
@@ -75,8 +78,10 @@ class GdnRadixCache(TieredCache):
             evict_leaf=self._evict_leaf_unseen,
             freed=self._freed,
         )
+        # The scan's chunks start where a forward does, so only a hit on their grid keeps the bits.
+        bit_for_bit = get_exec().deterministic.enable_deterministic_inference
         placement = self.placement_class(
-            page=params.page_size,
+            page=mamba_cache_chunk_size() if bit_for_bit else params.page_size,
             snapshot_interval=mamba_cache_chunk_size(),
             tail_tokens=settings.tail_tokens,
             split_tokens=settings.split_tokens,
@@ -155,8 +160,13 @@ class GdnRadixCache(TieredCache):
         backports.drop_state_source(kv)
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: object) -> None:
-        event = self.manager.finished if req.finished() else self.manager.computed
-        event(self.requests.of(req), up_to)
+        request = self.requests.of(req)
+        if req.finished():
+            # ReplaySSM keeps a verify's latest tokens in the request's ring, and not in its slot.
+            stale = self._slots_lag and up_to > request.prefill_end
+            self.manager.finished(request, up_to, overran=stale)
+        else:
+            self.manager.computed(request, up_to)
 
     def claim_kv_row(self, req: Req) -> bool:
         """SGLang inserts nothing of a request whose verify overran its end. Its saves hold."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from sglang.srt.runtime_context import get_serving
+from sglang.srt.runtime_context import get_exec, get_serving
 
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.engine.frontend.hints import positions_of, ttls_of
@@ -48,7 +48,9 @@ class Requests:
             and req.bidir_prefix_len < 0
             and req.beam_group is None,
             # With that flag SGLang frees a reply's KV at its end, even if the tree holds it.
-            saves_reply=not get_serving().strip_thinking_cache,
+            saves_reply=not get_serving().strip_thinking_cache
+            # And decoding gives other bits than the prefill that a miss would run.
+            and not get_exec().deterministic.enable_deterministic_inference,
             hints=positions_of(req),
             ttls=ttls_of(req),
             logprobs_from=req.logprob_start_len if scores_prompt else None,

@@ -66,6 +66,14 @@ class TimeStats(Protocol):
     wait_queue_entry_time: float
 
 
+@shape_of("session.session_controller.Session")
+class Session(Protocol):
+    streaming: bool
+
+    def finish_req(self, req: Req) -> None: ...
+    def abort_req(self) -> None: ...
+
+
 @shape_of("managers.req.Req")
 class Req(Protocol):
     rid: str
@@ -89,6 +97,8 @@ class Req(Protocol):
     output_ids: array[int]
     priority: int
     time_stats: TimeStats
+    session: Session | None
+    finished_reason: object
 
     def finished(self) -> bool: ...
     def owned_kv_len(self) -> int: ...
@@ -285,6 +295,7 @@ class TreeCache(RankGroups, Protocol):
     token_to_kv_pool_allocator: KvAllocator
     cache_controller: CacheController | None
     linker: object
+    session: object
     ongoing_load_back: Mapping[int, object]
     _fenced_write_acks: Sequence[Ack]
     enable_storage: bool

@@ -30,9 +30,12 @@ class ServerArgs(Protocol):
     disaggregation_mode: str
     dp_size: int
     enable_cache_report: bool
+    enable_deterministic_inference: bool
     enable_hierarchical_cache: bool
+    enable_linear_replayssm_spec: bool
     enable_lora: bool | None
     enable_mixed_chunk: bool
+    enable_streaming_session: bool
     enable_unified_memory: bool
     hicache_host_memory_mode: str
     hicache_storage_backend: str | None
@@ -63,6 +66,7 @@ class Variable(Protocol):
 @shape_of("environ.Envs")
 class Environment(Protocol):
     SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND: Variable
+    SGLANG_MAMBA_CONV_DTYPE: Variable
     SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT: Variable
     SGLANG_RUST_SERVER: Variable
 

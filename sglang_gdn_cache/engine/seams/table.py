@@ -48,6 +48,8 @@ _META_INFO = "Let the cache add to a request's meta_info."
 _CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
 _SEGMENTS = "Runs a layer's scan in segments, to take snapshots at exact depths."
 _ANY_DEPTH = "Let a prefill take snapshots at any depths."
+_SESSIONS = "A streaming session's turns run on the tree, and leave it no slot to hold."
+_DECLINE_SESSIONS = "Let a cache decline to hand a request's memory to its session."
 _LIST_STATE = "Let a pool list every tensor of a slot."
 
 _WRAPPED = (
@@ -372,6 +374,20 @@ _ON_BOTH_ROUTES = (
         },
         why="Our policy follows locks, which the tree core does not show.",
         upstream="Let the tree core say which nodes are locked.",
+    ),
+    *_members(
+        Use.WRITTEN,
+        _CACHE,
+        _fields("session"),
+        why=_SESSIONS,
+        upstream=_DECLINE_SESSIONS,
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        f"{_SRT}.session.streaming_session.StreamingSession",
+        {"take": "(self, req)", "try_cache_finished_req": "(self, req)"},
+        why=_SESSIONS,
+        upstream=_DECLINE_SESSIONS,
     ),
     *_members(
         Use.CALLED,

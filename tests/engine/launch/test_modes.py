@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from sglang.srt.arg_groups.model_overrides import qwen3_5
@@ -22,16 +24,19 @@ REFUSED = {mode.name: mode for mode in MODES if mode.support is Support.REFUSED}
 # What sets each mode off, where that is not simply its name as a flag.
 FLAGS = {
     "--linear-attn-*-backend other than triton or flashinfer": "--linear-attn-backend cutedsl",
-    "--speculative-algorithm other than NGRAM, NEXTN or EAGLE": "--speculative-algorithm DFLASH",
     "--pp-size with speculation": "--pp-size 2 --speculative-algorithm NGRAM",
     "--pp-size with --enable-hierarchical-cache": "--pp-size 2 --enable-hierarchical-cache",
     "--optimistic-prefill-attempts with a write-through host tier": "--disaggregation-mode prefill "
     "--optimistic-prefill-attempts 1 --enable-hierarchical-cache",
+    "any other --speculative-algorithm": "--speculative-algorithm STANDALONE",
     "--dcp-size or --attn-cp-size": "--dcp-size 2",
     "--dllm-algorithm": "--dllm-algorithm LowConfidence",
-    "--mamba-radix-cache-strategy": "--mamba-radix-cache-strategy no_buffer",
-    "--mamba-max-states-per-path": "--mamba-max-states-per-path 1",
-    "--radix-eviction-policy": "--radix-eviction-policy lfu",
+    "--enable-deterministic-inference with states of 16 bits": (
+        "--enable-deterministic-inference --mamba-ssm-dtype bfloat16"
+    ),
+    "--enable-deterministic-inference with --hicache-storage-backend": (
+        "--enable-deterministic-inference --enable-hierarchical-cache --hicache-storage-backend sim"
+    ),
 }
 SMALL = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 64}
 CONFIGS = {
@@ -44,6 +49,11 @@ CONFIGS = {
         "architectures": ["Lfm2ForCausalLM"],
         "num_key_value_heads": 4,
         "layer_types": ["conv", "conv", "conv", "full_attention"],
+    },
+    "a model with extra state in its slots": {
+        "model_type": "qwen4_exp",
+        "architectures": ["Qwen4ExpForConditionalGeneration"],
+        "text_config": SMALL | {"ple_layer_ids": [2], "eos_token_id": 1},
     },
 }
 
@@ -68,7 +78,8 @@ def resolve(model, monkeypatch):
         server_args.resolve_once()
         return server_args
 
-    yield run
+    with mock.patch.dict(os.environ):
+        yield run
     settings.set_enabled(was_enabled)
 
 
@@ -112,6 +123,43 @@ def test_a_mode_checked_only_against_the_source_warns(resolve, caplog):
     assert "checked against the source only: --hicache-storage-backend" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--mamba-radix-cache-strategy no_buffer",
+        "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule",
+        "--mamba-radix-cache-strategy no_buffer --page-size 64",
+        "--mamba-radix-cache-strategy extra_buffer_lazy",
+        "--mamba-max-states-per-path 1",
+        "--radix-eviction-policy lfu",
+        '--radix-eviction-policy slru --radix-eviction-policy-config {"protected_threshold":4}',
+    ],
+)
+def test_a_flag_that_tunes_what_we_replace_is_overridden_with_one_line(flags, resolve, caplog):
+    flag, _, *rest = flags.split()
+    found = resolving_view(resolve(*flags.split()))
+    assert caplog.text.count(f"GDN cache, overridden: {flag}.") == 1
+    plain = resolving_view(resolve(*(rest if "config" not in flags else ())))
+    for name in (
+        *("mamba_radix_cache_strategy", "mamba_max_states_per_path", "radix_eviction_policy"),
+        *("radix_eviction_policy_config", "disable_overlap_schedule", "page_size"),
+    ):
+        assert getattr(found, name) == getattr(plain, name), name
+
+
+def test_deterministic_inference_is_refused_if_the_window_rounds_or_rl_implies_it(
+    resolve, monkeypatch
+):
+    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "bfloat16")
+    resolve("--enable-deterministic-inference", "--dtype", "bfloat16")
+    for flags in (
+        "--enable-deterministic-inference --dtype float16",
+        "--rl-on-policy-target fsdp --mamba-ssm-dtype bfloat16",
+    ):
+        with pytest.raises(ValueError, match="states of 16 bits"):
+            resolve(*flags.split())
+
+
 def test_flashinfer_is_named_phase_by_phase_so_that_snapshots_stay_on(resolve):
     found = resolving_view(resolve("--linear-attn-backend", "flashinfer"))
     assert found.linear_attn_prefill_backend == found.linear_attn_decode_backend == "flashinfer"
@@ -129,7 +177,13 @@ class NoAttention:
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--disable-overlap-schedule", "--linear-attn-backend flashinfer"]
+    "flags",
+    [
+        "",
+        "--disable-overlap-schedule",
+        "--linear-attn-backend flashinfer",
+        "--disable-overlap-schedule --mamba-radix-cache-strategy no_buffer",
+    ],
 )
 def test_on_sm_100_the_flag_changes_neither_attention_nor_pages(
     flags, resolve, monkeypatch, tmp_path
@@ -149,6 +203,8 @@ def test_on_sm_100_the_flag_changes_neither_attention_nor_pages(
         # What forcing the strategy from the start would choose, and a CPU then refuses.
         with pytest.raises(ValueError, match="TRTLLM MHA"):
             chosen("--mamba-radix-cache-strategy", "extra_buffer", ours=False)
+        with pytest.raises(ValueError, match="TRTLLM MHA"):
+            chosen("--mamba-radix-cache-strategy", "extra_buffer_lazy", ours=True)
 
 
 def markdown():
