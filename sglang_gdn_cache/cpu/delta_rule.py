@@ -14,7 +14,12 @@ CHUNK = 64
 
 
 def gating(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The log decay and the write strength, each (1, tokens, value heads)."""
+    """The log decay and the write strength, each (1, tokens, value heads).
+
+    KDA's decay has a further dimension, for the channels of a key.
+    """
+    if dt_bias.numel() > (heads := A_log.numel()):
+        A_log, a, dt_bias = A_log.view(-1, 1), a.reshape(len(b), heads, -1), dt_bias.view(heads, -1)
     g = -A_log.float().exp() * F.softplus(a.float() + dt_bias.float())
     return g[None], b.float().sigmoid().to(b.dtype).float()[None]
 
@@ -29,7 +34,7 @@ def _step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One token of each row: its output and the next state."""
-    state = state * g.exp()[..., None, None]
+    state = state * g.exp().view(*beta.shape, 1, -1)
     written = (v - (state @ k[..., None])[..., 0]) * beta[..., None]
     state.addcmul_(written[..., None], k[..., None, :])
     return (state @ q[..., None])[..., 0], state
@@ -62,6 +67,16 @@ def packed_decode(
     out[:, 0] = o
 
 
+def _decayed_products(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """The products of each query and key with the keys up to it, as those have decayed since."""
+    if g.shape[-1] == 1:
+        decay = (g - g.mT).tril_().exp_().tril_()
+        return q @ k.mT * decay, k @ k.mT * decay
+    keys = (g.unsqueeze(-2) - g.unsqueeze(-3)).clamp_(max=0).exp_().mul_(k.unsqueeze(-3))
+    with_queries, with_keys = (keys @ torch.stack((q, k), -1)).unbind(-1)
+    return with_queries.tril(), with_keys.tril()
+
+
 def _scan(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,12 +88,12 @@ def _scan(
         padded = F.pad(x, (0, 0, 0, 0, 0, -tokens % size))
         return padded.unflatten(0, (-1, size)).transpose(1, 2).contiguous()
 
-    q, k, v, g, beta = map(chunked, (q, k, v, g[..., None], beta[..., None]))
+    q, k, v, g, beta = map(chunked, (q, k, v, g.view(*beta.shape, -1), beta[..., None]))
     g = g.cumsum(-2)
-    decay = (g - g.mT).tril_().exp_().tril_()
+    qk, kk = _decayed_products(q, k, g)
     from_start = g.exp()
     solved = torch.linalg.solve_triangular(
-        (k * beta) @ k.mT * decay,
+        kk * beta,
         torch.cat((v, k * from_start), -1) * beta,
         upper=False,
         unitriangular=True,
@@ -92,7 +107,7 @@ def _scan(
         writes.append(torch.baddbmm(u_i, w_i, state.mT, alpha=-1))
         state = torch.baddbmm(state * kept, writes[-1].mT, k_i)
     before = torch.stack(states)
-    out = (q * from_start) @ before.mT + (q @ k.mT * decay) @ torch.stack(writes)
+    out = (q * from_start) @ before.mT + qk @ torch.stack(writes)
     return out.transpose(1, 2).flatten(0, 1)[:tokens], before, state
 
 

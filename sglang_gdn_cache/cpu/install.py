@@ -18,10 +18,13 @@ from sglang_gdn_cache.cpu import (
     conv,
     delta_rule,
     draft_tree,
+    experts,
     host_copies,
+    kda,
     layers,
     pages,
     state_copies,
+    state_space,
 )
 
 # About 2,000 states and 250,000 tokens of the small models.
@@ -38,8 +41,23 @@ def _replace(module: str, **stand_ins: Any) -> None:
 
 
 def _attention_backend(runner: Any) -> Any:
-    from sglang_gdn_cache.cpu.attention import TorchAttention
+    """SGLang builds this ahead of any forward, so a model's own stand-ins are installed here."""
+    from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mamba2_config
+    from sglang.srt.layers import dp_attention
 
+    from sglang_gdn_cache.cpu.attention import TorchAttention
+    from sglang_gdn_cache.cpu.attention_kinds import LatentAttention, PaddedAttention
+
+    if mamba2_config(runner.model_config):
+        _install_mamba2()
+    if hybrid_kda_config(runner.model_config):
+        _install_kda()
+    if runner.use_mla_backend:
+        _absorb_latent_attention()
+        return LatentAttention(runner)
+    if dp_attention.is_dp_attention_enabled():
+        _replace("layers.dp_attention", memcpy_func=dp_attention.memcpy_cpu)
+        return PaddedAttention(runner)
     return TorchAttention(runner)
 
 
@@ -56,6 +74,16 @@ class _TorchWithoutPinning:
         if name in ("tensor", "zeros"):
             return lambda *args, pin_memory=False, **kwargs: member(*args, **kwargs)
         return member
+
+
+class _TorchWithWideProducts:
+    """Takes the place of `torch` in a module that asks a product for a dtype of its own."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def mm(self, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+        return a.to(out_dtype) @ b.to(out_dtype)
 
 
 @functools.cache
@@ -115,6 +143,48 @@ def install_kernels() -> None:
     # This would launch a Triton kernel that the platform's defaults have turned off.
     MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None
     _install_host_tier()
+
+
+def _install_mamba2() -> None:
+    mixer = "layers.attention.mamba.mamba"
+    _replace(
+        mixer,
+        mamba_chunk_scan_combined=state_space.extend,
+        selective_state_update=state_space.update,
+    )
+    # It imports these only on a GPU.
+    vars(importlib.import_module(f"sglang.srt.{mixer}")).update(
+        causal_conv1d_fn=conv.extend,
+        causal_conv1d_fn_triton=conv.extend,
+        causal_conv1d_update=conv.update,
+        causal_conv1d_update_triton=conv.update,
+    )
+    _replace("models.nemotron_h", torch=_TorchWithWideProducts())
+    _replace("layers.moe.fused_moe_native", moe_forward_native=experts.run)
+
+
+def _install_kda() -> None:
+    _replace(
+        "layers.attention.linear.kda_backend",
+        causal_conv1d_fn=kda.convolve,
+        causal_conv1d_update=conv.update,
+    )
+    _replace(
+        "layers.attention.linear.kernels.kda_triton",
+        chunk_kda=kda.extend,
+        fused_recurrent_kda_packed_decode=kda.packed_decode,
+        fused_sigmoid_gating_delta_rule_update=kda.verify,
+    )
+    _replace("layers.moe.fused_moe_native", moe_forward_native=experts.run)
+
+
+def _absorb_latent_attention() -> None:
+    """SGLang would expand the keys of a batch that has no cached prefix."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handler
+
+    handler.AttentionBackendRegistry.register(
+        ATTENTION_BACKEND, lambda *_: handler.AttnForwardMethod.MLA
+    )
 
 
 def _install_host_tier() -> None:

@@ -55,6 +55,15 @@ _EXPERTS: dict[str, Any] = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+_FAMILIES: dict[str, Any] = {
+    name: _TEXT[name]
+    for name in (
+        *("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"),
+        *("max_position_embeddings", "initializer_range", "eos_token_id"),
+    )
+} | {"pad_token_id": None, "bos_token_id": None, "moe_intermediate_size": 64}
+# Every token takes every expert. Over a long run, rounding would settle some near tie between two.
+_ALL_EXPERTS = 2
 _PATCHES: dict[str, Any] = {"patch_size": 16, "temporal_patch_size": 2}
 _MTP_EMBEDDING_GAIN = 30
 
@@ -139,6 +148,58 @@ def _qwen3_5_mtp() -> Any:
     return model
 
 
+def _nemotron_h() -> Any:
+    """Mamba2 layers, with the real models' chunks of 128 tokens, among every other kind."""
+    config = transformers.NemotronHConfig(
+        **_FAMILIES,
+        hybrid_override_pattern="M-M*EM",
+        num_key_value_heads=2,
+        head_dim=32,
+        mamba_num_heads=4,
+        mamba_head_dim=32,
+        ssm_state_size=16,
+        n_groups=2,
+        chunk_size=128,
+        n_routed_experts=_ALL_EXPERTS,
+        num_experts_per_tok=_ALL_EXPERTS,
+        moe_shared_expert_intermediate_size=64,
+        routed_scaling_factor=2.5,
+        rescale_prenorm_residual=False,
+    )
+    config.mamba_n_groups = config.n_groups  # SGLang reads both names.
+    model = transformers.NemotronHForCausalLM(config)
+    for name, weight in model.named_parameters():
+        # Small taps would leave the state no say beside the layer's skip connection.
+        if ".conv1d." in name:
+            weight.normal_(std=0.3 if name.endswith("weight") else 0.05)
+    return model
+
+
+def _kimi_linear() -> Any:
+    """KDA layers and latent attention, under the names of Moonshot's config, which SGLang reads."""
+    linear = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4}
+    config = transformers.KimiLinearConfig(
+        **_FAMILIES,
+        num_hidden_layers=4,
+        linear_attn_config=linear | {"kda_layers": [1, 2, 4], "full_attn_layers": [3]},
+        num_key_value_heads=_TEXT["num_attention_heads"],
+        kv_lora_rank=32,
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=8,
+        v_head_dim=16,
+        num_local_experts=_ALL_EXPERTS,
+        num_experts_per_tok=_ALL_EXPERTS,
+        first_k_dense_replace=0,
+        # `transformers` norms the latent with this one, whatever the config says.
+        rms_norm_eps=1e-6,
+    )
+    model = transformers.KimiLinearForCausalLM(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("f_b_proj.weight"):
+            weight.mul_(4)  # So that a key's channels decay at rates of their own.
+    return model
+
+
 KINDS = {
     "qwen3_5": _qwen3_5,
     "qwen3_5_wide": _qwen3_5_wide,
@@ -148,13 +209,15 @@ KINDS = {
     "qwen3_5_vl": _qwen3_5_vl,
     "qwen3_5_moe_vl": _qwen3_5_moe_vl,
     "qwen3_next": _qwen3_next,
+    "nemotron_h": _nemotron_h,
+    "kimi_linear": _kimi_linear,
 }
 
 
 def _lengthen_memory(model: Any) -> None:
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
-            weight.copy_(torch.linspace(-9, -4, len(weight)))
+            weight.copy_(torch.linspace(-9, -4, weight.numel()).view_as(weight))
         elif name.endswith("dt_bias"):
             weight.fill_(1.0)
         elif name.endswith(("in_proj_b.weight", "in_proj_ba.weight")):

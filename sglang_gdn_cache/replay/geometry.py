@@ -91,7 +91,8 @@ def load_model(model: str) -> Model:
         weights = sum(file.stat().st_size for file in path.parent.glob("*.safetensors"))
         # Without their data, the weights' files are pointers of some 130 bytes each.
         found = weights if weights > _LEAST_WEIGHT_BYTES else None
-        return _from_config(config | (config.get("text_config") or {}), found)
+        text = config.get("text_config") or config.get("llm_config") or {}
+        return _from_config(config | text, found)
     except (OSError, ValueError, TypeError) as error:
         raise ReplayError(f"{path}: {error}") from error
 
@@ -124,7 +125,19 @@ def _attention_width(config: dict[str, Any]) -> int:
     return 2 * width // _size(config, "num_attention_heads")
 
 
+def _nemotron_layers(config: dict[str, Any]) -> tuple[int, int]:
+    """The Mamba2 and the attention layers, under each of the names that configs have had."""
+    kinds = config.get("layers_block_type") or config.get("hybrid_override_pattern")
+    if not isinstance(kinds, list | str):
+        raise ValueError("layers_block_type must be a list, or hybrid_override_pattern a string")
+    return (
+        sum(kind in ("M", "mamba", "linear_attention") for kind in kinds),
+        sum(kind in ("*", "attention", "full_attention") for kind in kinds),
+    )
+
+
 def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
+    ssm_dtype = config.get("mamba_ssm_dtype")
     if "linear_num_value_heads" in config:
         layers = _size(config, "num_hidden_layers")
         if not isinstance(config.get("layer_types") or [], list):
@@ -143,8 +156,9 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         full = _size(config, "num_hidden_layers") - linear
         ssm = _size(kda, "num_heads", "head_dim", "head_dim")
         conv = 3 * _size(kda, "num_heads", "head_dim") * (_size(kda, "short_conv_kernel_size") - 1)
-    elif isinstance(pattern := config.get("hybrid_override_pattern"), str):
-        linear, full = pattern.count("M"), pattern.count("*")
+        ssm_dtype = None  # SGLang does not read it from a KDA model's config.
+    elif "mamba_num_heads" in config:
+        linear, full = _nemotron_layers(config)
         values = _size(config, "mamba_num_heads", "mamba_head_dim")
         ssm = values * _size(config, "ssm_state_size")
         channels = values + 2 * _size(config, "n_groups", "ssm_state_size")
@@ -159,6 +173,6 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         full * _attention_width(config),
         1 if config.get("kv_lora_rank") else _size(config, "num_key_value_heads"),
         _dtype_bytes(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        _dtype_bytes(config.get("mamba_ssm_dtype") or "float32"),
+        _dtype_bytes(ssm_dtype or "float32"),
         weight_bytes,
     )

@@ -3,11 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_stand_ins_match_sglangs_kernels_in_the_triton_interpreter():
+
+@pytest.mark.parametrize(
+    "script", ["interpreted.py", pytest.param("interpreted_families.py", marks=pytest.mark.slow)]
+)
+def test_stand_ins_match_sglangs_kernels_in_the_triton_interpreter(script):
     # Triton reads the variable as kernels are defined, so this takes a process of its own.
     run = subprocess.run(
-        [sys.executable, Path(__file__).with_name("interpreted.py")],
+        [sys.executable, Path(__file__).with_name(script)],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,

@@ -37,7 +37,10 @@ def test_a_wrong_state_in_any_layer_still_shows_100_tokens_later(tmp_path, kind)
         return (logits[0, -1].log_softmax(-1) - right).abs().max()
 
     assert error(None) < TOLERANCE / 10
-    assert min(map(error, range(3))) > 10 * TOLERANCE
+    kinds = model.config.get_text_config().layer_types
+    linear = [layer for layer, kind in enumerate(kinds) if kind == "linear_attention"]
+    assert len(linear) == 3
+    assert min(map(error, linear)) > 10 * TOLERANCE
 
 
 def test_every_build_gives_the_same_weights(model, tmp_path):

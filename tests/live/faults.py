@@ -43,6 +43,7 @@ def _spoil_books():
 
 
 def _spoil_states():
+    from sglang_gdn_cache.engine.scheduler import backports
     from sglang_gdn_cache.kernels import CLEAR, Restorer
     from sglang_gdn_cache.kernels.segments import Segments
 
@@ -58,14 +59,22 @@ def _spoil_states():
         hits = destinations[sources != CLEAR]
         layers = defaultdict(lambda: slice(0))
         layers |= {"restore skipped": slice(None), "one layer left out": slice(1, 2)}
-        before = [tensor[layers[fault], hits].clone() for tensor in self.tensors]
+        layers["windows left out"] = slice(None)
+        tensors = self.tensors[:-1] if fault == "windows left out" else self.tensors
+        before = [tensor[layers[fault], hits].clone() for tensor in tensors]
         restore(self, sources, destinations)
-        for tensor, old in zip(self.tensors, before, strict=True):
+        for tensor, old in zip(tensors, before, strict=True):
             tensor[layers[fault], hits] = old
 
     def misplace(self, lengths, ends, slots):
         early = Path(os.environ[SWITCH]).read_text() == "segment one token short"
         divide(self, lengths, [(row, tokens - early) for row, tokens in ends], slots)
 
+    def mistrack(batch, wanted):
+        # SGLang takes a length on its grid to mean the state at the end of the forward.
+        late = Path(os.environ[SWITCH]).read_text() == "snapshot of the forward's end"
+        track(batch, {row: (depth - late, slot) for row, (depth, slot) in wanted.items()})
+
+    track, backports.track_states = backports.track_states, mistrack
     divide, Segments.__init__ = Segments.__init__, misplace
     Restorer.__init__, Restorer.__call__ = remember_tensors, spoil

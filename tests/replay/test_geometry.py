@@ -1,4 +1,6 @@
 import json
+import pkgutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,7 +24,8 @@ KIMI = {
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
     "linear_attn_config": {
-        "kda_layers": list(range(20)),
+        "kda_layers": [layer for layer in range(1, 27) if layer % 4],
+        "full_attn_layers": [*range(4, 27, 4), 27],
         "num_heads": 32,
         "head_dim": 128,
         "short_conv_kernel_size": 4,
@@ -40,13 +43,41 @@ NEMOTRON = {
 }
 
 
+def listed(mamba, attention):
+    kinds = [mamba, "moe"] * 23 + [attention] * 6
+    return {"hybrid_override_pattern": None, "layers_block_type": kinds}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "config", "preset"),
+    [
+        ("kimi_linear:KimiLinearConfig", KIMI | {"mamba_ssm_dtype": "bfloat16"}, "kimi-linear"),
+        ("nemotron_h:NemotronHConfig", NEMOTRON, "nemotron-3-nano"),
+    ],
+)
+def test_a_presets_state_weighs_what_sglang_gives_a_slot(name, config, preset, ranks, monkeypatch):
+    monkeypatch.delenv("SGLANG_MAMBA_CONV_DTYPE", raising=False)
+    config = pkgutil.resolve_name(f"sglang.srt.configs.{name}")(**config)
+    configs = "sglang.srt.configs"
+    monkeypatch.setattr(f"{configs}.kimi_linear.linear_attn_tp_size", lambda: ranks)
+    parallel = SimpleNamespace(attn_tp_size=ranks)
+    monkeypatch.setattr(f"{configs}.nemotron_h.get_parallel", lambda: parallel)
+    slot = config.mamba2_cache_params.mamba_cache_per_req
+    assert PRESETS[preset].geometry(ranks).state_bytes == ranks * slot
+
+
 @pytest.mark.parametrize(
     ("config", "preset"),
     [
         (QWEN, "qwen3-next-80b"),
         ({"text_config": QWEN | {"num_hidden_layers": 40}}, "qwen3.5-35b-a3b"),
         (KIMI, "kimi-linear"),
+        (KIMI | {"mamba_ssm_dtype": "bfloat16"}, "kimi-linear"),
         (NEMOTRON, "nemotron-3-nano"),
+        ({"llm_config": NEMOTRON}, "nemotron-3-nano"),
+        (NEMOTRON | listed("mamba", "attention"), "nemotron-3-nano"),
+        (NEMOTRON | listed("linear_attention", "full_attention"), "nemotron-3-nano"),
     ],
 )
 def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path):
@@ -61,6 +92,7 @@ def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path
         (json.dumps({"num_hidden_layers": 32}), "not a hybrid model"),
         (json.dumps(QWEN | {"linear_key_head_dim": -1}), "linear_key_head_dim must be a positive"),
         (json.dumps(QWEN | {"layer_types": 7}), "layer_types"),
+        (json.dumps(NEMOTRON | {"layers_block_type": 7}), "layers_block_type"),
         ("{", "line 1"),
         ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
