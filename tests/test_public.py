@@ -72,6 +72,15 @@ def test_the_flags_that_turn_the_cache_on(flags):
     assert resolving_view(args).radix_cache_backend == "gdn"
 
 
+def test_the_option_for_block_events_needs_a_publisher():
+    flags = "--enable-gdn-cache", "--gdn-cache-block-events", "restorable"
+    assert Settings.from_environment().block_events == "all"
+    launch(*flags, "--kv-events-config", '{"publisher": "zmq"}')
+    assert Settings.from_environment().block_events == "restorable"
+    with pytest.raises(ValueError, match="restorable needs --kv-events-config"):
+        launch(*flags)
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_as_a_default_a_flag_and_a_variable(name):
     default, others = OPTIONS[name]
@@ -127,6 +136,14 @@ def test_replays_options_and_json(trace, capsys, tmp_path):
         assert size["lost_tokens"]["gdn"]["first_seen"] == 1000 + 1  # A prompt's last token is run.
         assert size["recommended_flags"] in size["flags"].values()
     assert (tmp_path / "p.svg").exists()
+
+
+def test_replays_replicas_and_their_routers(trace, capsys):
+    options = "--model qwen3-next-80b --memory 8GB --replicas 2 --json --jobs 1"
+    assert main(["replay", trace, *options.split()]) == 0
+    found = json.loads(capsys.readouterr().out)
+    shares = {"gdn/round_robin": 0.5, "gdn/kv": 1, "gdn/checkpoints": 1}
+    assert (found["replicas"], found["busiest_replica_share"]) == (2, shares)
 
 
 @pytest.mark.parametrize("preset", PRESETS.split())

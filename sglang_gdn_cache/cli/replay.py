@@ -18,6 +18,7 @@ from sglang_gdn_cache.replay.contestants import (
     CONTESTANTS,
     DEFAULT,
     stock_settings,
+    with_routers,
     with_write_policies,
 )
 from sglang_gdn_cache.replay.costs import Costs, load_costs
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _MAX_SECONDS = 7 * 86400
+_MAX_REPLICAS = 64
 # The server's own flags, which a recommendation repeats.
 _SERVER_DEFAULTS = {
     "tp_size": 1,
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=names,
         metavar="NAME",
         help=f"any of {', '.join(names)} (default: {', '.join(DEFAULT)}, and with --agents "
-        f"{CAPPED})",
+        f"{CAPPED}; with --replicas, gdn alone)",
     )
     add(
         "--tune",
@@ -88,6 +90,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     memory.add_argument("--gpu", help=f"work out the memory for one of {', '.join(GPUS)}")
     add("--gpus", type=count, help="how many GPUs the replica has; the same as --tp-size")
+    add(
+        "--replicas",
+        type=count,
+        default=1,
+        help="compare routers over this many replicas, each with the memory given",
+    )
     add("--weights", type=size, metavar="SIZE", help="with --gpu, what the weights take")
     add("--host-memory", type=size, default=0, metavar="SIZE", help="a host tier of this size")
     same = "as for the server"
@@ -170,6 +178,7 @@ def _setup(args: argparse.Namespace) -> tuple["Setup", list[int]]:
         args.host_memory,
         Agents(args.agents or 1, pause, args.seconds or Agents.seconds) if closed else None,
         load_costs(args.costs) if args.costs else Costs(decode_step=args.token_ms),
+        args.replicas,
     )
     return setup, memories
 
@@ -188,10 +197,12 @@ def _check(args: argparse.Namespace, closed: bool) -> None:
         "--page-size must be 1, 2, 4 and so on up to 256.": 256 % page,
         "--chunked-prefill-size must be a multiple of --page-size.": chunk % page,
         f"--agents is limited to {MAX_AGENTS}.": (args.agents or 0) > MAX_AGENTS,
+        f"--replicas is limited to {_MAX_REPLICAS}.": args.replicas > _MAX_REPLICAS,
+        "--replicas needs an open loop. Drop --agents or --ttft.": closed and args.replicas > 1,
         f"--seconds must be between 1 and {_MAX_SECONDS}.": args.seconds is not None
         and not 1 <= args.seconds <= _MAX_SECONDS,
         "--weights needs --gpu. --memory is what the weights leave.": args.weights and args.memory,
-        "--gpus and --tp-size must agree, since a replay is of one replica.": args.gpus
+        "--gpus and --tp-size must agree, since both describe one replica.": args.gpus
         and args.tp_size not in (None, args.gpus),
     }
     for message, found in faults.items():
@@ -200,14 +211,16 @@ def _check(args: argparse.Namespace, closed: bool) -> None:
 
 
 def _contestants(args: argparse.Namespace) -> dict[str, list["Contestant"]]:
-    names = list(args.contestants or [*DEFAULT, *[CAPPED] * (args.agents is not None)])
+    usual = ["gdn"] if args.replicas > 1 else [*DEFAULT, *[CAPPED] * (args.agents is not None)]
+    names = list(args.contestants or usual)
     tuned = stock_settings() if args.tune else [CONTESTANTS["stock_tuned"]]
     if args.host_memory:
         tuned = with_write_policies(tuned)
-    return {
+    contestants = {
         name: tuned if name in ("stock_tuned", CAPPED) else [CONTESTANTS[name]]
         for name in names + ["stock_tuned"] * args.tune
     }
+    return with_routers(contestants) if args.replicas > 1 else contestants
 
 
 def _replay(

@@ -44,6 +44,8 @@ class Catalog:
         self._tree, self._ledger, self._victims = tree, ledger, victims
         self._evidence, self._stats = evidence, stats
         self.entries: dict[Node, Entry] = {}
+        self.changed: dict[Node, None] | None = None
+        """For a reader that has set it: the nodes whose checkpoints have come, moved or left."""
         self._by_prefix: dict[Prefix, Entry] = {}
         self._taken_over: Entry | None = None
 
@@ -132,11 +134,13 @@ class Catalog:
 
     def _move(self, entry: Entry, slot: Slot | None) -> None:
         entry.slot = slot
+        self._note(entry.node)
         self._victims.policy.move(entry.node, on_host=slot is None)
 
     def _forget(self, entry: Entry, tier: Tier) -> None:
         entry.slot = None
         del self.entries[entry.node]
+        self._note(entry.node)
         self._by_prefix.pop(entry.trace.prefix, None)
         self._victims.removed(entry.node)
         self._evidence.record(entry.trace, Reason.EVICTED, None if self._host is None else tier)
@@ -149,4 +153,9 @@ class Catalog:
 
     def _enter(self, node: Node, slot: Slot | None, trace: Trace) -> Entry:
         entry = self.entries[node] = self._by_prefix[trace.prefix] = Entry(node, slot, trace)
+        self._note(node)
         return entry
+
+    def _note(self, node: Node) -> None:
+        if self.changed is not None:
+            self.changed[node] = None

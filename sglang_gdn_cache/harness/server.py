@@ -116,6 +116,9 @@ class Server:
         self._guard.wait()
         self.process.wait()
 
+    def is_ready(self) -> bool:
+        return requests.get(f"{self.url}/health", timeout=30).ok
+
     def _error(self, what: str) -> ServerError:
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-60:])
         return ServerError(f"{what}. The end of {self.log}:\n{tail}")
@@ -126,7 +129,7 @@ class Server:
             if self.process.poll() is not None:
                 raise self._error(f"The server exited with status {self.process.returncode}")
             with contextlib.suppress(requests.RequestException):
-                if requests.get(f"{self.url}/health", timeout=30).ok:
+                if self.is_ready():
                     return
             time.sleep(0.25)
         raise self._error(f"The server was not ready after {self._start_timeout:.0f} seconds")

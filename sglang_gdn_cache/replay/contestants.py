@@ -4,9 +4,16 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of
+
+
+class Router(StrEnum):
+    ROUND_ROBIN = "round_robin"
+    KV = "kv"
+    CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,8 @@ class Contestant:
     environment: dict[str, str] = field(default_factory=dict)
     eviction: str | None = None
     """Our cache's policy; None for stock."""
+    router: Router | None = None
+    """What chooses among its replicas, if it has several."""
 
     def plus(self, **arguments: Any) -> "Contestant":
         return replace(self, arguments=self.arguments | arguments)
@@ -55,6 +64,16 @@ def with_write_policies(contestants: Sequence[Contestant]) -> list[Contestant]:
     """What a tuned stock server may choose from, once it has a host tier."""
     others = itertools.product(contestants, ("write_back", "write_through_selective"))
     return [*contestants, *(each.plus(hicache_write_policy=policy) for each, policy in others)]
+
+
+def with_routers(contestants: dict[str, list[Contestant]]) -> dict[str, list[Contestant]]:
+    """Each name behind each router, as `name/router`. Stock publishes no checkpoints."""
+    return {
+        f"{name}/{router}": [replace(each, router=router) for each in settings]
+        for name, settings in contestants.items()
+        for router in Router
+        if router is not Router.CHECKPOINTS or settings[0].eviction is not None
+    }
 
 
 def stock_settings() -> list[Contestant]:

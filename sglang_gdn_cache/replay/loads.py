@@ -20,6 +20,11 @@ class Server(Protocol):
     def submit(self, sent: Sent) -> None: ...
     def admit(self) -> None: ...
     def decode(self, number: int) -> None: ...
+
+
+class Replica(Server, Protocol):
+    """A closed loop follows the steps of one server."""
+
     def may_admit(self) -> bool: ...
     def decoding(self) -> tuple[int, int]: ...
 
@@ -33,9 +38,6 @@ class Load:
         self._stops: list[tuple[float, int]] = []
 
     def most_running(self) -> int:
-        raise NotImplementedError
-
-    def run(self, server: Server) -> Outcome:
         raise NotImplementedError
 
     def over(self) -> bool:
@@ -125,7 +127,7 @@ class ClosedLoop(Load):
     def most_running(self) -> int:
         return self._agents.count + 1
 
-    def run(self, server: Server) -> Outcome:
+    def run(self, server: Replica) -> Outcome:
         self._server = server
         looked = -math.inf
         while not self.over():

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 from tabulate import tabulate
 
-from sglang_gdn_cache.replay.contestants import CAPPED
+from sglang_gdn_cache.replay.contestants import CAPPED, Router
 from sglang_gdn_cache.replay.results import CEILING, Setup
 from sglang_gdn_cache.replay.verdict import size_label
 
@@ -38,6 +39,8 @@ def heading(about: dict[str, Any], setup: Setup) -> str:
         cap = "the trace's pauses" if agents.max_pause == math.inf else "pauses capped at {:g} s"
         count = f"{about['agents']:,}" if about["agents"] else "the most"
         lines.append(f"Closed loop: {count} agents, {cap.format(agents.max_pause)}")
+    elif setup.replicas > 1:
+        lines.append(f"Open loop over {setup.replicas} replicas, each with the memory below")
     else:
         lines.append("Open loop: a miss costs no time. With --agents it does")
     return "\n".join([*lines, "Left out: " + "; ".join(about["left_out"])])
@@ -84,27 +87,36 @@ def tables(summaries: Summaries, setup: Setup) -> str:
             lambda queue: "{mean:,.1f} / {max:,} / {at_end:,}".format(**queue),
         ),
     ]
+    if setup.replicas > 1:
+        title = "Requests that went to the busiest replica"
+        parts.append(row(title, "busiest_replica_share", "{:.1%}".format))
     if setup.host_memory:
         title = "Moved to and from the host, for each request"
         parts.append(row(title, "moved_bytes_per_request", size_label))
-    if ours := next(iter(summaries[0]["lost_tokens"]), None):
+    # Routers are told apart by what each loses.
+    for ours in list(summaries[0]["lost_tokens"])[: len(Router) if setup.replicas > 1 else 1]:
+        lost = [summary["lost_tokens"].get(ours, {}) for summary in summaries]
         parts.append(
             table(
                 f"Tokens that {ours} prefilled, by reason",
-                list(dict.fromkeys(r for s in summaries for r in s["lost_tokens"].get(ours, ()))),
-                lambda s, reason: f"{s['lost_tokens'].get(ours, {}).get(reason, 0):,}",
+                list(dict.fromkeys(reason for each in lost for reason in each)),
+                partial(_lost, ours),
             )
         )
     if any(any(s["refused_requests"].values()) for s in summaries):
         title = "Requests too long for the memory, counted as misses"
         parts.append(row(title, "refused_requests", "{:,}".format))
-    for name in ("stock_tuned", CAPPED):
-        if name in names:
+    for name in names:
+        if name.partition("/")[0] in ("stock_tuned", CAPPED):
             parts.append(_flags(f"{name} is", summaries, [s["flags"][name] for s in summaries]))
     parts += warnings_of(summaries)
     recommended = [summary.get("recommended_flags") for summary in summaries]
     parts.append(_flags("Recommended flags", summaries, recommended))
     return "\n\n".join(filter(None, parts))
+
+
+def _lost(name: str, summary: dict[str, Any], reason: str) -> str:
+    return f"{summary['lost_tokens'].get(name, {}).get(reason, 0):,}"
 
 
 def _flags(title: str, summaries: Summaries, choices: Sequence[str | None]) -> str:

@@ -43,6 +43,8 @@ class Setup:
     agents: Agents | None = None
     """None for open loop."""
     costs: Costs = field(default_factory=Costs)
+    replicas: int = 1
+    """Each has all the memory that is given."""
 
 
 @dataclass(slots=True)
@@ -62,6 +64,7 @@ class Sent:
     reason: str | None = None
     """Our cache's own account."""
     refused: bool = False
+    replica: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,12 @@ class Outcome:
     def reusable_lost(self) -> int:
         """The tokens that were computed although an earlier request had them."""
         return sum(max(0, sent.reusable - (sent.cached or 0)) for sent in self.served)
+
+    @property
+    def busiest_share(self) -> float:
+        """The part of the requests that went to the replica with the most."""
+        counts = Counter(sent.replica for sent in self.served)
+        return max(counts.values()) / len(self.served) if counts else 0.0
 
     @property
     def throughput(self) -> float:
@@ -158,6 +167,7 @@ def summarize(memory: int, runs: dict[str, tuple[Contestant, Outcome]]) -> dict[
             name: {"mean": o.mean_queue, "max": o.longest_queue, "at_end": len(o.still_waiting)}
             for name, o in outcomes.items()
         },
+        "busiest_replica_share": {name: o.busiest_share for name, o in outcomes.items()},
         "measured_requests": {name: len(o.served) for name, o in outcomes.items()},
         "measured_seconds": {name: o.seconds for name, o in outcomes.items()},
         "moved_bytes_per_request": {

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,9 +26,10 @@ from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.resolution import REQUIRED
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.replay.contestants import Contestant
+from sglang_gdn_cache.replay.fleet import Fleet
 from sglang_gdn_cache.replay.gdn_server import GdnServer
 from sglang_gdn_cache.replay.host import counted_host_pools, wait_for_blocking_writes
-from sglang_gdn_cache.replay.loads import ClosedLoop, OpenLoop
+from sglang_gdn_cache.replay.loads import ClosedLoop, Load, OpenLoop
 from sglang_gdn_cache.replay.pools import Pools, build_pools
 from sglang_gdn_cache.replay.results import Outcome, Setup
 from sglang_gdn_cache.replay.server import StockServer
@@ -59,20 +61,30 @@ def replay(
     arena: bool = False,
 ) -> Outcome:
     _map_large_blocks()
-    ours = contestant.eviction is not None
-    load = (ClosedLoop if setup.agents else OpenLoop)(trace, setup, progress)
+    server = partial(_build_server, setup, memory, contestant.eviction is not None, arena)
     with _configured(setup, contestant):
-        # Rows are as wide as the longest request, so there are no more than could be used.
-        rows = min(get_schedule().max_running_requests or _MAX_RUNNING, load.most_running())
-        longest = max(request.prompt_len + request.output_len for request in trace)
-        pools = build_pools(setup.geometry, memory, rows, longest, arena)
-        if setup.host_memory:
-            with counted_host_pools(setup, pools, load.transferred):
-                cache = _build_cache(pools, setup, ours)
-            wait_for_blocking_writes(cache, load.transferred)
-        else:
+        if setup.agents:
+            closed = ClosedLoop(trace, setup, progress)
+            return closed.run(server(closed))
+        load = OpenLoop(trace, setup, progress)
+        if contestant.router is None:
+            return load.run(server(load))
+        servers = [server(load) for _ in range(setup.replicas)]
+        return load.run(Fleet(load, servers, contestant.router))
+
+
+def _build_server(setup: Setup, memory: int, ours: bool, arena: bool, load: Load) -> StockServer:
+    # Rows are as wide as the longest request, so there are no more than could be used.
+    rows = min(get_schedule().max_running_requests or _MAX_RUNNING, load.most_running())
+    longest = max(request.prompt_len + request.output_len for request in load.trace)
+    pools = build_pools(setup.geometry, memory, rows, longest, arena)
+    if setup.host_memory:
+        with counted_host_pools(setup, pools, load.transferred):
             cache = _build_cache(pools, setup, ours)
-        return load.run((GdnServer if ours else StockServer)(load, pools, cache))
+        wait_for_blocking_writes(cache, load.transferred)
+    else:
+        cache = _build_cache(pools, setup, ours)
+    return (GdnServer if ours else StockServer)(load, pools, cache)
 
 
 def _map_large_blocks() -> None:
@@ -116,6 +128,8 @@ def _build_cache(pools: Pools, setup: Setup, ours: bool) -> GdnRadixCache:
         enable_mamba_extra_buffer=mamba.enable_mamba_extra_buffer,
         enable_mamba_extra_buffer_lazy=mamba.enable_mamba_extra_buffer_lazy,
         chunked_prefill_size=setup.chunk_tokens,
+        # Only the Python core can show a router the host's KV without touching it.
+        tree_core_backend="python" if setup.host_memory and setup.replicas > 1 else None,
     )
     context = TreeCacheBuildContext(
         server_args=get_server_args(),

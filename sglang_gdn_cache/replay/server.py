@@ -75,6 +75,13 @@ class StockServer:
         else:
             self._waiting.append(self._request(sent) if self._planner else sent)
 
+    @property
+    def cache(self) -> Any:
+        return self._cache
+
+    def requests(self) -> int:
+        return len(self._waiting) + len(self._running)
+
     def may_admit(self) -> bool:
         return bool(self._waiting) and not self._full
 

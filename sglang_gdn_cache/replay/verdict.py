@@ -39,6 +39,7 @@ def describe(trace: Trace, setup: Setup) -> dict[str, Any]:
         "peak_running_bytes": peak,
         "implausible_times": implausible_times(trace),
         "left_out": list(LEFT_OUT),
+        "replicas": setup.replicas,
     }
 
 
@@ -76,7 +77,7 @@ def judge(summary: Summary, about: dict[str, Any], setup: Setup) -> None:
 
 def _best(summary: Summary, setup: Setup) -> str:
     def merit(name: str) -> tuple[float, float]:
-        ours = name == "gdn"
+        ours = name.partition("/")[0] == "gdn"
         if not setup.agents:
             return 0, summary["hit_rate"][name] + _TIE * ours
         throughput = summary["prompt_tokens_per_second"][name] * _RATIO_TIE**ours

@@ -118,3 +118,19 @@ def test_bad_input_ends_with_one_message(arguments, cause, command):
     status, out, error = command(*arguments)
     assert (status, out) == (2, "")
     assert cause in error
+
+
+def test_replicas_compare_routers_for_each_contestant(command):
+    arguments = "--memory", "3GB", "--replicas", "3"
+    found = json.loads(command(*arguments, "--json")[1])
+    rates, busiest = found["hit_rate"], found["busiest_replica_share"]
+    assert list(rates) == ["gdn/round_robin", "gdn/kv", "gdn/checkpoints", "ceiling"]
+    assert rates["gdn/round_robin"] < min(rates["gdn/kv"], rates["gdn/checkpoints"])
+    assert (found["replicas"], busiest["gdn/round_robin"]) == (3, pytest.approx(1 / 3, abs=0.02))
+    _, out, _ = command(*arguments, "--contestants", "stock_tuned")
+    assert "stock_tuned/kv" in out and "/checkpoints" not in out and "busiest replica" in out
+
+
+def test_replicas_are_refused_in_a_closed_loop(command):
+    status, _, err = command("--memory", "3GB", "--replicas", "2", "--agents", "4")
+    assert status == 2 and "--replicas needs an open loop" in err

@@ -8,10 +8,8 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 
+from sglang_gdn_cache.core.affinity import is_overloaded
 from sglang_gdn_cache.engine.frontend.marks import Json
-
-# How many more requests a key's rank may have than the idlest, before SGLang chooses instead.
-_IMBALANCE = 8
 
 
 def key_of(body: Json) -> str | None:
@@ -40,7 +38,7 @@ class Affinity:
     def rank_for(self, key: str, ranks: int) -> Iterator[int | None]:
         rank = zlib.crc32(json.dumps(key).encode()) % ranks
         idlest = min(self._running[each] for each in range(ranks))
-        if self._running[rank] >= 2 * idlest + _IMBALANCE:
+        if is_overloaded(self._running[rank], idlest):
             yield None
             return
         self._running[rank] += 1

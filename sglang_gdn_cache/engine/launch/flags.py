@@ -60,6 +60,9 @@ def read_options(args: argparse.Namespace) -> None:
         if backend != BACKEND:
             raise ValueError(f"{settings.flag_of(option.name)} needs {ENABLE_FLAG}. Add it.")
         os.environ[settings.variable_of(option.name)] = str(value)
+    settings.require_events(
+        getattr(args, "gdn_cache_block_events", None), getattr(args, "kv_events_config", None)
+    )
 
 
 def require_supported_sglang() -> None:

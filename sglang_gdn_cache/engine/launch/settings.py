@@ -73,6 +73,12 @@ class Settings:
         "states. Lower it for short conversations; 1 is SGLang's own split.",
         least=1,
     )
+    block_events: str = _option(
+        "all",
+        "Which blocks the events of --kv-events-config announce: all whose KV is cached, or "
+        "only those that lead to a checkpoint.",
+        choices=("all", "restorable"),
+    )
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -107,6 +113,14 @@ def parse(name: str, text: str) -> int | str:
             return int(text)
         expected = f"a whole number, at least {limits['least']}"
     raise ValueError(f"{flag_of(name)} ({variable_of(name)}) must be {expected}; got {text!r}")
+
+
+def require_events(block_events: str | None, kv_events_config: str | None) -> None:
+    if block_events == "restorable" and not kv_events_config:
+        raise ValueError(
+            f"{flag_of('block_events')} restorable needs --kv-events-config, without which no "
+            "events are published. Add it."
+        )
 
 
 def enabled() -> bool:

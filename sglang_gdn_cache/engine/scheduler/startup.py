@@ -6,20 +6,22 @@ from importlib.metadata import version
 from typing import cast
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_model, get_serving
+from sglang.srt.runtime_context import get_model, get_observability, get_serving
 
 from sglang_gdn_cache.core.repeats import Repeats
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
 from sglang_gdn_cache.engine.launch.prefill import why_cuts
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, flag_of
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, flag_of, require_events
 from sglang_gdn_cache.engine.scheduler.backports import has_extra_slot_state
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.events import CheckpointEvents, RestorableEvents
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.engine.scheduler.ranks import Facts
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
 from sglang_gdn_cache.engine.scheduler.usage import Pools
+from sglang_gdn_cache.engine.seams.routing_shapes import EventCache
 from sglang_gdn_cache.engine.seams.startup_shapes import (
     BuildContext,
     HybridAllocator,
@@ -52,6 +54,7 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     cache.pools = Pools(allocator, restorer.slot_bytes)
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
+    _publish_checkpoints(cache)
     runner = cast(LoadedRunner, ctx.tp_worker.model_runner)
     cache.storage.compute_identity = Identity(cache, runner).compute
     running = ctx.tp_worker.model_runner.max_running_requests
@@ -80,6 +83,14 @@ def _facts(cache: GdnRadixCache, cause_of_cuts: str | None) -> Facts:
         "--strip-thinking-cache": get_serving().strip_thinking_cache,
         "The longest hold": cache.overload.max_hold,
     }
+
+
+def _publish_checkpoints(cache: GdnRadixCache) -> None:
+    source, blocks = cast(EventCache, cache), cache.settings.block_events
+    require_events(blocks, get_observability().kv_events_config)
+    if source.tree_core.kv_events.enabled:
+        events = RestorableEvents if blocks == "restorable" else CheckpointEvents
+        source.take_events = events(source, cache.manager).take
 
 
 def _describe_prefill(cause: str | None) -> str:
