@@ -29,8 +29,11 @@ def total(server: Server, name: str) -> int:
     return int(sum(sample.value for sample in samples(server, name)))
 
 
-def require_no_leak(server: Server, pool: int) -> None:
-    """Wait until each of the `pool` slots is free or a checkpoint, as when a server is idle."""
+def require_no_leak(server: Server, pool: int | None) -> None:
+    """Wait until each of the `pool` slots is free or a checkpoint, as when a server is idle.
+
+    Unified memory has no fixed number of them.
+    """
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
         ranks: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -39,7 +42,8 @@ def require_no_leak(server: Server, pool: int) -> None:
             ranks[str(sample.labels)][role] = int(sample.value)
         roles = list(ranks.values())
         if roles and all(
-            each["free"] + each["checkpoint"] == each.total() == pool for each in roles
+            each["free"] + each["checkpoint"] == each.total() == (pool or each.total())
+            for each in roles
         ):
             return
         if time.monotonic() > deadline:

@@ -207,7 +207,9 @@ def soak(
                 _judge(sent.result(), reference, report)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        metrics.require_no_leak(server, SLOTS)
+        metrics.require_no_leak(
+            server, None if "--enable-unified-memory" in config.flags else SLOTS
+        )
         progress(report.replies - before)
         if report.replies >= replies:
             break

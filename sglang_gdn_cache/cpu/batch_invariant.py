@@ -43,7 +43,8 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 
 def gating(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     """Torch computes the elements past a tensor's last whole vector by other code."""
-    g, beta = _gating(A_log, *(_padded(x, 0, -len(x) % _TILE) for x in (a, b)), dt_bias)
+    extra = -len(a) % _TILE
+    g, beta = _gating(A_log, _padded(a, 0, extra), _padded(b, 0, extra), dt_bias)
     return g[:, : len(a)], beta[:, : len(a)]
 
 

@@ -53,7 +53,7 @@ def extend(
 
     after = {0: firsts[0]}
     for start, end in pairwise(sorted({*bounds, *grid, *tracked})):
-        state = firsts.get(start, after[start])
+        state = (firsts if start in firsts else after)[start]
         y, after[end] = _chunk(state, *(each[start:end].transpose(0, 1) for each in inputs))
         out[0, start:end] = y.transpose(0, 1) + x[0, start:end] * D[:, None]
 

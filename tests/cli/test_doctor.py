@@ -1,11 +1,8 @@
-import json
-import logging
 import os
 import subprocess
 import sys
 from dataclasses import fields
 from importlib import metadata
-from unittest import mock
 
 import pytest
 import sglang
@@ -19,28 +16,7 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check
 
-
-@pytest.fixture(autouse=True)
-def as_a_process_of_its_own(monkeypatch):
-    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
-    with mock.patch.dict(os.environ):
-        yield
-
-
-@pytest.fixture
-def doctor(capsys):
-    """Runs the command, and returns the findings of each status by subject."""
-
-    def run(*launch):
-        status = main(["doctor", "--json", *(["--", *map(str, launch)] if launch else [])])
-        report = json.loads(capsys.readouterr().out)
-        found = {"ok": {}, "warning": {}, "problem": {}}
-        for finding in report["findings"]:
-            found[finding["status"]][finding["subject"]] = finding["detail"]
-        assert (status, report["ok"]) == ((1, False) if found["problem"] else (0, True))
-        return found
-
-    return run
+pytestmark = pytest.mark.usefixtures("as_a_process_of_its_own")
 
 
 @pytest.fixture

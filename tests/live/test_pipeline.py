@@ -24,20 +24,20 @@ DECISIONS = ("saves_total", "restores_total", "evictions_total", "held_back_seco
 )
 def test_stages_decide_alike_under_the_soak(tmp_path, page, flags):
     model = build_model(tmp_path / "model", "qwen3_5_deep")
-    config = Config(page, mixed=False, overlap=False)
+    config = Config(page, mixed=False, overlap=False, flags=flags)
     # Five linear layers and one, so that a slot weighs more on one stage than on the other.
     env = {"SGLANG_PP_LAYER_PARTITION": "6,2"}
-    flags += ("--pp-size", 2, "--enable-metrics-for-all-schedulers")
-    with config.server(model, tmp_path, *flags, env=env) as server:
+    stages = ("--pp-size", 2, "--enable-metrics-for-all-schedulers")
+    with config.server(model, tmp_path, *stages, env=env) as server:
         report = soak(server, config, Reference(model), replies=100)
         print(report)
         assert not report.failures
         for name in DECISIONS:
-            stages = {"0": {}, "1": {}}
+            counts = {"0": {}, "1": {}}
             for sample in metrics.samples(server, f"sglang:gdn_cache_{name}"):
-                stage = stages[sample.labels.pop("pp_rank")]
+                stage = counts[sample.labels.pop("pp_rank")]
                 stage[str(sample.labels)] = sample.value
-            assert stages["0"] == stages["1"] != {}, name
+            assert counts["0"] == counts["1"] != {}, name
 
 
 def lose_the_template_on_the_second_rank():

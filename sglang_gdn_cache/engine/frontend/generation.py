@@ -90,7 +90,8 @@ def _apply_key(
     if exchange.api in _OPENAI and (key := keys.key_of(exchange.body)):
         if settings.current().keys == "separate":
             obj.extra_key = keys.separated(obj.extra_key, key)
-        if ranks > 1 and obj.routed_dp_rank is None:
+        # A decode server works out the prefill server's rank from the room.
+        if ranks > 1 and obj.routed_dp_rank is None and obj.bootstrap_room is None:
             obj.routed_dp_rank = stack.enter_context(_affinity.rank_for(key, ranks))
 
 

@@ -81,6 +81,11 @@ _RUN_MODELS = (
         "Qwen3_5MoeForConditionalGeneration",
         note="Prompts that differ in an image share nothing past its start.",
     ),
+    _model(
+        "NemotronHForCausalLM",
+        "KimiLinearForCausalLM",
+        note="Mamba2 and KDA layers take one snapshot in a forward, so their prefills are cut.",
+    ),
 )
 
 _DECODE_SERVER = _run(
@@ -108,6 +113,11 @@ MODES = (
     ),
     _DECODE_SERVER,
     _run("--dp-size", lambda launch: launch.args.dp_size > 1, "Each rank has its own pool."),
+    _run(
+        "--attn-dp-size",
+        lambda launch: (launch.args.attn_dp_size or 1) > 1,
+        "Each attention rank has its own pool.",
+    ),
     _run(
         "--speculative-algorithm NGRAM",
         lambda launch: launch.speculation == "NGRAM",
@@ -169,11 +179,6 @@ MODES = (
         "SGLang turns snapshots off for the combined flag.",
     ),
     _source(
-        "--attn-dp-size",
-        lambda launch: (launch.args.attn_dp_size or 1) > 1,
-        "Each attention rank has its own pool.",
-    ),
-    _source(
         "--hicache-storage-backend other than file",
         lambda launch: launch.args.hicache_storage_backend not in (None, "file"),
         "Its keys do not tell one set of weights from another, so give each its own store.",
@@ -181,8 +186,7 @@ MODES = (
     _source(
         "Other GDN, KDA and Mamba2 models",
         lambda launch: launch.snapshots and not any(mode.applies(launch) for mode in _RUN_MODELS),
-        "They use the same pool. KDA and Mamba2 layers take one snapshot in a forward, so their "
-        "prefills are cut.",
+        "They use the same pool and back ends.",
         needs_model=True,
     ),
     _source(

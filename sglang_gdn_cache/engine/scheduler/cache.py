@@ -1,5 +1,6 @@
 """The radix cache that SGLang's scheduler talks to. It passes each event on to the core."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
@@ -54,7 +55,7 @@ class GdnRadixCache(TieredCache):
     pools: Pools
     """Set together with `metrics`."""
 
-    def __init__(self, params: CacheParams) -> None:
+    def __init__(self, params: CacheParams, scan_chunk: int = 1) -> None:
         # With a cap of none per path, `evict_excess_path_states` drops any state that we expose.
         with get_exec().mamba.override(mamba_path_state_cap=0):
             super().__init__(params)
@@ -78,11 +79,13 @@ class GdnRadixCache(TieredCache):
             evict_leaf=self._evict_leaf_unseen,
             freed=self._freed,
         )
+        # SGLang's interval is short of the scan's chunk when a multimodal config nests that.
+        interval = math.lcm(mamba_cache_chunk_size(), scan_chunk)
         # The scan's chunks start where a forward does, so only a hit on their grid keeps the bits.
         bit_for_bit = get_exec().deterministic.enable_deterministic_inference
         placement = self.placement_class(
-            page=mamba_cache_chunk_size() if bit_for_bit else params.page_size,
-            snapshot_interval=mamba_cache_chunk_size(),
+            page=interval if bit_for_bit else params.page_size,
+            snapshot_interval=interval,
             tail_tokens=settings.tail_tokens,
             split_tokens=settings.split_tokens,
             chunk_tokens=settings.chunk_tokens,

@@ -1,6 +1,8 @@
 """Building the cache inside a scheduler process."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import cast
@@ -43,7 +45,9 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     slots = allocator.state_slots.schedulable_available_size()
     _check_pool(allocator.state, slots)
     cause = why_cuts(ctx.model_config)
-    cache_class = GdnRadixCache if cause is None else CuttingCache
+    kind: Callable[..., GdnRadixCache] = GdnRadixCache if cause is None else CuttingCache
+    scan_chunk = getattr(ctx.model_config.hf_text_config, "mamba_chunk_size", 1)
+    cache_class = functools.partial(kind, scan_chunk=scan_chunk)
     cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=cache_class)
     state = allocator.state.pool.mamba_cache
     restorer = Restorer([*state.conv, state.temporal])

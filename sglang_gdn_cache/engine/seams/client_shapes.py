@@ -33,6 +33,7 @@ class Generation(Protocol):
     session_params: object
     extra_key: str | list[str] | None
     routed_dp_rank: int | None
+    bootstrap_room: int | list[int] | None
 
     def contains_mm_input(self) -> bool: ...
 

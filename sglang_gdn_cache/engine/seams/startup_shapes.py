@@ -78,6 +78,7 @@ class PretrainedConfig(Protocol):
 @shape_of("configs.model_config.ModelConfig")
 class ModelConfig(Protocol):
     hf_config: PretrainedConfig
+    hf_text_config: PretrainedConfig
     dtype: object
     is_hybrid_swa: bool
 

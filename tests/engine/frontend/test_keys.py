@@ -1,5 +1,10 @@
 import contextlib
+from types import SimpleNamespace
 
+from sglang.srt.managers.io_struct import GenerateReqInput
+
+from sglang_gdn_cache.engine.frontend.exchange import Api
+from sglang_gdn_cache.engine.frontend.generation import _apply_key
 from sglang_gdn_cache.engine.frontend.keys import Affinity, separated
 
 
@@ -24,3 +29,12 @@ def test_keys_spread_over_the_ranks():
         with affinity.rank_for(f"user-{key}", 4) as rank:
             ranks.add(rank)
     assert ranks == {0, 1, 2, 3}
+
+
+def test_a_key_names_no_rank_for_a_request_that_a_router_has_given_a_room():
+    exchange = SimpleNamespace(api=Api.CHAT, body={"prompt_cache_key": "k"})
+    for room in None, 7:
+        request = GenerateReqInput(text="a", bootstrap_room=room)
+        with contextlib.ExitStack() as running:
+            _apply_key(exchange, request, 2, running)
+        assert (request.routed_dp_rank is None) == (room is not None)

@@ -208,7 +208,7 @@ def test_on_sm_100_the_flag_changes_neither_attention_nor_pages(
 
 
 def markdown():
-    code = lambda text: re.sub(r"(--[\w*-]+\w|SGLANG_\w+|Qwen3\w+)", r"`\1`", text)  # noqa: E731
+    code = lambda text: re.sub(r"(--[\w*-]+\w|SGLANG_\w+|\w+For[A-Z]\w+)", r"`\1`", text)  # noqa: E731
     return "\n".join(f"| {code(m.name)} | {m.support} | {code(m.note)} |" for m in MODES)
 
 
