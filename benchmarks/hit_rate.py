@@ -13,7 +13,7 @@ from sglang_gdn_cache.replay.geometry import load_geometry
 from sglang_gdn_cache.replay.results import Setup
 from sglang_gdn_cache.replay.sweep import sweep
 
-MEMORIES = [size * 10**9 for size in (10, 20, 40, 80, 160, 320)]
+MEMORIES = [size * 10**9 for size in (40, 80, 160)]
 NAMES = (*DEFAULT, "gdn_greedy_dual")
 
 

@@ -11,6 +11,9 @@ import pytest
 
 from sglang_gdn_cache.harness.server import Server
 
+# A judge's threads would spin on the cores that its server needs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 SERVER_FLAGS = (
     "--enable-gdn-cache",
     "--enable-metrics",
@@ -31,12 +34,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference(model):
-    import torch
-
     from sglang_gdn_cache.harness.reference import Reference
 
-    # The judge's threads would spin on the cores that the server needs.
-    torch.set_num_threads(1)
     return Reference(model)
 
 

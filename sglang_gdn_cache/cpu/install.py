@@ -43,6 +43,7 @@ def _replace(module: str, **stand_ins: Any) -> None:
 def _attention_backend(runner: Any) -> Any:
     """SGLang builds this ahead of any forward, so a model's own stand-ins are installed here."""
     from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mamba2_config
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
 
     from sglang_gdn_cache.cpu.attention import TorchAttention
@@ -57,6 +58,10 @@ def _attention_backend(runner: Any) -> Any:
         return LatentAttention(runner)
     if dp_attention.is_dp_attention_enabled():
         _replace("layers.dp_attention", memcpy_func=dp_attention.memcpy_cpu)
+        # SGLang registers these collectives for accelerators alone.
+        group = GroupCoordinator
+        group.all_gather_into_tensor = group._all_gather_into_tensor
+        group.reduce_scatter_tensor = group._reduce_scatter_tensor
         return PaddedAttention(runner)
     return TorchAttention(runner)
 

@@ -190,8 +190,8 @@ def _kimi_linear() -> Any:
         num_local_experts=_ALL_EXPERTS,
         num_experts_per_tok=_ALL_EXPERTS,
         first_k_dense_replace=0,
-        # `transformers` norms the latent with this one, whatever the config says.
-        rms_norm_eps=1e-6,
+        # SGLang norms KDA's output with this one, whatever the config says.
+        rms_norm_eps=1e-5,
     )
     model = transformers.KimiLinearForCausalLM(config)
     for name, weight in model.named_parameters():

@@ -13,11 +13,11 @@ WRONG_ANSWER = rf"assert .* <=? {TOLERANCE}"
 """Matches the failure of a test's judgement of logprobs, and none of its other assertions."""
 
 
-def switch_in(folder):
+def switch_in(folder, plugin=__name__):
     """The file that names the fault, and the environment in which a server obeys it."""
     switch = folder / "fault"
     switch.write_text("")
-    env = plugin_env(folder, f"{__name__}:register")
+    env = plugin_env(folder, f"{plugin}:register")
     env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
     return switch, env | {SWITCH: str(switch)}
 

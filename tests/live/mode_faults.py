@@ -5,16 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from testbed.probes import plugin_env
 from tests.live.faults import SWITCH
-
-
-def switch_in(folder):
-    switch = folder / "fault"
-    switch.write_text("")
-    env = plugin_env(folder, f"{__name__}:register")
-    env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
-    return switch, env | {SWITCH: str(switch)}
 
 
 def plant(fault, owner, name, faulty):

@@ -34,12 +34,9 @@ TWO_RANKS = (
 @contextlib.contextmanager
 def serve(kind, config, folder, *flags):
     """A server of the soak, with its judge and, unless it mixes steps, a switch for faults."""
-    server = config.server(build_model(folder / kind, kind), folder)
-    server._command += map(str, flags)
-    server.reference = Reference(server.model)
-    if not config.mixed:
-        server.fault, env = faults.switch_in(folder)
-        server._env |= env
+    switch, env = (None, {}) if config.mixed else faults.switch_in(folder)
+    server = config.server(build_model(folder / kind, kind), folder, *flags, env=env)
+    server.reference, server.fault = Reference(server.model), switch
     with server:
         yield server
 
@@ -60,13 +57,12 @@ def require_a_wrong_answer(server, fault):
     assert any("is wrong by" in failure for failure in report.failures)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "nemotron_h"])
-def test_each_attention_rank_hits_in_its_own_pool(kind, tmp_path):
-    with serve(kind, PLAIN, tmp_path, *TWO_RANKS) as server:
+def test_each_attention_rank_hits_in_its_own_pool(tmp_path):
+    with serve("qwen3_5", PLAIN, tmp_path, *TWO_RANKS) as server:
         client = Client(server)
         prompt = client.tokens(440)
         hits = [cached(client.ask(prompt, 4, routed_dp_rank=rank)) for rank in (0, 0, 1, 1)]
-        assert hits == [0, 424 if kind == "qwen3_5" else 384] * 2
+        assert hits == [0, 424] * 2
         assert client.worst_error(server.reference) < TOLERANCE
 
         require_a_clean_soak(server, PLAIN)

@@ -14,7 +14,7 @@ from sglang_gdn_cache.harness.server import Server
 from testbed import metrics
 from testbed.drafts import build_draft
 from testbed.soak import SLOTS, Chats, Config, Turn, soak
-from tests.live import mode_faults
+from tests.live import faults, mode_faults
 from tests.live.test_modes import TO_THE_END, converse
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
@@ -31,10 +31,8 @@ def guessable(tmp_path_factory):
 @contextlib.contextmanager
 def serving(config, model, folder, **env):
     """The soak's server, and the file that plants a fault in it."""
-    server = config.server(model, folder)
-    switch, faulty = mode_faults.switch_in(folder)
-    server._env |= faulty | env
-    with server:
+    switch, faulty = faults.switch_in(folder, mode_faults.__name__)
+    with config.server(model, folder, env=faulty | env) as server:
         yield server, switch
 
 
