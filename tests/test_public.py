@@ -139,7 +139,7 @@ def test_replays_options_and_json(trace, capsys, tmp_path):
 
 
 def test_replays_replicas_and_their_routers(trace, capsys):
-    options = "--model qwen3-next-80b --memory 8GB --replicas 2 --json --jobs 1"
+    options = "--model qwen3-next-80b --memory 8GB --replicas 2 --block-size 256 --json --jobs 1"
     assert main(["replay", trace, *options.split()]) == 0
     found = json.loads(capsys.readouterr().out)
     shares = {"gdn/round_robin": 0.5, "gdn/kv": 1, "gdn/checkpoints": 1}

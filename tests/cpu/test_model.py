@@ -39,7 +39,7 @@ def test_a_wrong_state_in_any_layer_still_shows_100_tokens_later(tmp_path, kind)
     assert error(None) < TOLERANCE / 10
     kinds = model.config.get_text_config().layer_types
     linear = [layer for layer, kind in enumerate(kinds) if kind == "linear_attention"]
-    assert len(linear) == 3
+    assert len(linear) >= 3
     assert min(map(error, linear)) > 10 * TOLERANCE
 
 

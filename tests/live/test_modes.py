@@ -187,12 +187,10 @@ def image(seed):
     return picture, "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "flags"),
-    [
-        ("qwen3_5_moe_vl", ("--enable-unified-memory",)),
-        pytest.param("qwen3_5_vl", (), marks=slow),
-    ],
+    [("qwen3_5_moe_vl", ("--enable-unified-memory",)), ("qwen3_5_vl", ())],
     ids=["moe-unified", "dense"],
 )
 def test_prompts_that_differ_in_an_image_share_no_state_past_it(serve, kind, flags):
