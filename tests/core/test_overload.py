@@ -61,7 +61,7 @@ def test_a_shared_prefix_takes_room_once():
 
 
 def test_a_second_tier_is_counted_on_until_it_loses_a_paused_context():
-    load = Load(capacity=Capacity(int(5.3 * SIZE), doubtful=2 * SIZE))
+    load = Load(capacity=Capacity(int(6.3 * SIZE), doubtful=2 * SIZE))
     assert load.held(load.arrive(9)) == [False]
     load.gate.leave(load.start(1), load.now, SIZE)
     load.gate.leave(load.start(2, hit=SIZE), load.now, SIZE)

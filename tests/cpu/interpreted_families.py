@@ -1,9 +1,9 @@
 """Run by test_against_triton.py: the Mamba2 and KDA stand-ins beside SGLang's kernels.
 
-The interpreter cannot run Mamba2's decode, whose mask is broadcast from a scalar.
+The interpreter cannot run Mamba2's decode, whose mask is broadcast from a scalar. Nor can it
+multiply in bfloat16, as KDA's prefill does past a row's 16th token.
 """
 
-import contextlib
 import copy
 
 import torch
@@ -14,10 +14,9 @@ from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import (
 )
 from sglang.kernels.ops.mamba.triton_ops import mamba_chunk_scan_combined
 from sglang.srt.layers.attention.mamba.mamba2_metadata import Mamba2Metadata
-from triton import language as tl
-from triton.runtime.autotuner import Autotuner
 
 from sglang_gdn_cache.cpu import kda, state_space
+from tests.kernels.interpreter import adapt_fla_kernels
 
 
 def compare(kernel, stand_in, *args, results=True, **kwargs):
@@ -30,12 +29,7 @@ def compare(kernel, stand_in, *args, results=True, **kwargs):
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
-# Nothing can be timed here, and there is no device to choose.
-Autotuner.run = lambda self, *args, **kwargs: self.fn.run(
-    *args, **kwargs, **self.configs[0].all_kwargs()
-)
-torch.cpu.device = lambda _: contextlib.nullcontext()
-fused_recurrent.exp = lambda x: tl.exp(x)
+adapt_fla_kernels()
 torch.manual_seed(0)
 
 A, D, dt_bias = -torch.rand(2) / 8, *torch.randn(2, 2)
@@ -101,14 +95,14 @@ compare(
     # The kernel writes its output over `v`.
     lambda v, **kwargs: kda_kernels.chunk_kda(v=v.clone(), **kwargs),
     kda.extend,
-    **dict(zip("qkvg", torch.randn(4, 1, 80, 2, 16), strict=True)),
-    beta=torch.randn(1, 80, 2),
+    **dict(zip("qkvg", torch.randn(4, 1, 21, 2, 16), strict=True)),
+    beta=torch.randn(1, 21, 2),
     beta_is_raw=True,
     **gates,
     initial_state=pool,
     initial_state_indices=torch.tensor([3, 1], dtype=torch.int32),
-    cu_seqlens=torch.tensor([0, 5, 80], dtype=torch.int32),
+    cu_seqlens=torch.tensor([0, 5, 21], dtype=torch.int32),
     output_intermediate_states=True,
     track_state=torch.zeros(2, 2, 16, 16),
-    track_chunk_idx=torch.tensor([-1, 1], dtype=torch.int32),
+    track_chunk_idx=torch.tensor([-1, 0], dtype=torch.int32),
 )

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,6 +72,10 @@ def record(model, folder, *more):
     return SimpleNamespace(calls=probe.read(folder / "calls"), truth=truth)
 
 
+def without(calls, waits):
+    return [call for call in calls if not (isinstance(call, Wait) and call in waits)]
+
+
 def run_in_many_orders(calls, truth):
     for seed in range(10):
         Device(truth).run(calls, seed)
@@ -96,8 +101,7 @@ def test_every_forward_starts_from_its_own_state_in_any_order(recording):
 
 
 def test_the_recording_fails_without_its_fences(recording):
-    fences = fences_in(recording.calls)
-    calls = [call for call in recording.calls if not (isinstance(call, Wait) and call in fences)]
+    calls = without(recording.calls, fences_in(recording.calls))
     with pytest.raises(Race):
         check_order(calls)
     with pytest.raises(WrongState):
@@ -114,9 +118,13 @@ def test_the_recording_fails_without_its_last_restore(recording):
 @pytest.mark.slow
 def test_a_pipeline_stage_is_in_order_with_its_fences_and_not_without(tmp_path):
     stage = record(build_model(tmp_path / "model", "qwen3_5_deep"), tmp_path, "--pp-size", 2)
+    # A send waits for its forward. With SGLANG_PP_COMM_OVERLAP it does so on a stream of its own.
+    launches = {after.event for call, after in pairwise(stage.calls) if isinstance(call, Forward)}
+    stage.calls = without(stage.calls, {Wait("schedule", event) for event in launches})
     test_every_use_of_a_slot_or_a_table_is_ordered(stage)
     test_every_forward_starts_from_its_own_state_in_any_order(stage)
-    test_the_recording_fails_without_its_fences(stage)
+    with pytest.raises(Race):
+        check_order(without(stage.calls, fences_in(stage.calls)))
 
 
 def outline(calls, rid):

@@ -40,8 +40,8 @@ class Gate:
         """Whether the whole queue has been seen since a held request last started."""
         self._lease_seconds = {False: 0.0, True: 0.0}
         self._lowest_priority = 0
-        self._distrusted = 0.0
-        """How much of the capacity has proved not to be there."""
+        self._distrusted = capacity.doubtful / 2
+        """How much of the capacity is taken not to be there. Each return moves it."""
         self.held: dict[Context, None] = {}
         """The requests that have been held back and not yet started, oldest first."""
 
