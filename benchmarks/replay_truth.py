@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from sglang_gdn_cache.cpu.install import POOL_SIZE_VARIABLE
+from sglang_gdn_cache.cpu import budget
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.cpu.tokenizer import FIRST_SPECIAL
 from sglang_gdn_cache.harness.command import workspace
@@ -73,7 +73,7 @@ def serve(
     memory = args.memory_mb * 1e6
     if contestant.arguments.get("enable_unified_memory"):
         memory += (WAVE + 1) * 4 * CONTEXT  # SGLang takes the request table out of this budget.
-    env = contestant.environment | {POOL_SIZE_VARIABLE: str(memory / 2**20)}
+    env = contestant.environment | {budget.VARIABLE: str(memory / 2**20)}
     flags = ("--chunked-prefill-size", CHUNK, "--context-length", CONTEXT)
     served, cached = [], 0
     replies: dict[int, list[int]] = {}

@@ -1,6 +1,7 @@
 """Which part of the package may import which, and what the wheel holds."""
 
 import graphlib
+import importlib
 import subprocess
 import sys
 import zipfile
@@ -106,6 +107,13 @@ def test_every_module_serves_the_cache_or_a_command(graph):
     roots |= {seam.hook.partition(":")[0] for seam in SEAMS if seam.hook}
     used = roots.union(*map(graph.find_upstream_modules, roots))
     assert {m for m in imports(graph) if not graph.find_children(m)} - used == set()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/*.py")))
+def test_every_benchmark_finds_what_it_imports(name):
+    """mypy does not read them, and most are too long to run here."""
+    assert callable(importlib.import_module(f"benchmarks.{name}").main)
 
 
 def test_the_wheel_holds_the_typed_package_and_its_licence_and_nothing_else(tmp_path):
