@@ -1,4 +1,4 @@
-"""What one more checkpoint inside a prefill costs on a live server: by segments, and by a cut.
+"""What one more checkpoint inside a prefill costs on a live server: as a snapshot, and by a cut.
 
 A cut pays at its first hit if its checkpoint saves more tokens than it costs, so its figure is
 the least sensible --gdn-cache-split-tokens. Flags after `--` go to the server.
@@ -10,6 +10,7 @@ import random
 import statistics
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from tabulate import tabulate
 from tqdm import trange
@@ -19,15 +20,12 @@ from sglang_gdn_cache.harness.command import positive, workspace
 from sglang_gdn_cache.harness.contestants import OURS
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.server import Server, ServerError
+from testbed.probes import plugin_env
 
 LENGTH = 1024
 # Off the snapshot grid, so that a hint here takes a cut.
 DEPTH = 500
 KINDS = ("whole", "hinted", "hit")
-WAYS = {
-    "segments": OURS,
-    "cut": replace(OURS, env={"SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND": "1"}),
-}
 
 
 def timed(server: Server, prompt: list[int], **sampling) -> tuple[float, int]:
@@ -61,7 +59,8 @@ def main() -> None:
     with workspace() as folder:
         model = args.model_path or small_model(folder, "qwen3_5_wide")
         results = []
-        for way, contestant in WAYS.items():
+        cutting = replace(OURS, env=plugin_env(Path(folder), "testbed.probes:cut_prefills"))
+        for way, contestant in {"snapshot": OURS, "cut": cutting}.items():
             with contestant.server(model, *args.flags) as server:
                 one_round(server, rng)
                 rounds = [one_round(server, rng) for _ in trange(args.rounds, disable=None)]

@@ -26,7 +26,7 @@ def states_copied(batch: Any) -> int:
 
 
 def states_planned(plan: Any) -> int:
-    """By our restores and saves, where prefills run in segments."""
+    """By our restores and saves."""
     restores = sum(fill.source is not None for fill in plan.fills)
     return restores + len(plan.snapshots) + len(plan.copies)
 

@@ -27,11 +27,11 @@ from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_poo
 from sglang.srt.mem_cache.kv.decl import MHAGeometry, StateGeometry, kv_layer_decls
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
-from sglang.srt.runtime_context import get_context, get_exec, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_parallel, get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 
-from sglang_gdn_cache.cpu import pages
+from sglang_gdn_cache.cpu import install, pages
 from sglang_gdn_cache.cpu.draft_tree import assign_locations
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
@@ -55,8 +55,16 @@ _RESOLVED = {
     "skip_tokenizer_init": True,
     "grammar_backend": "none",
 }
+HOST_TIER = {
+    "enable_hierarchical_cache": True,
+    "hicache_ratio": 2,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "page_first_direct",
+}
+"""The flags of a host tier that works on a CPU."""
+_install_host_tier = functools.cache(install._install_host_tier)
 _GROUPS = ("tp_group", "attn_tp_group", "attn_cp_group", "pp_group", "world_group")
-_RANKS = dict.fromkeys(("tp_rank", "pp_rank", "attn_tp_rank", "attn_cp_rank", "attn_dp_rank"), 0)
+_RANKS = {f"{kind}_rank": 0 for kind in ("tp", "pp", "attn_tp", "attn_cp", "attn_dp", "attn_dcp")}
 _ALONE = SimpleNamespace(
     cpu_group=None,
     world_size=1,
@@ -138,6 +146,7 @@ class ModellessScheduler(scheduler_module.Scheduler):
             forward_batch_generation=self._run_forward,
             get_memory_pool=lambda: (table, allocator, sampling),
             on_verify_complete_cpu=lambda *_, **__: None,
+            register_hicache_layer_transfer_counter=lambda counter: None,
             is_hybrid_swa=False,
             tokenizer=None,
         )
@@ -158,7 +167,8 @@ class ModellessScheduler(scheduler_module.Scheduler):
 
     def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
         if snapshots.order is not None:
-            snapshots.order.layers_done = self.tree_cache.states.layers
+            layers = set(range(self.tree_cache.states.layers))
+            snapshots.order.work = SimpleNamespace(layers=layers)
         return self._forward(*args, **kwargs)
 
     def _receive(self, local_reqs: list[Any]) -> list[Any]:
@@ -189,6 +199,8 @@ def scheduler_with(
     if ours:
         arguments |= REQUIRED | {"radix_cache_backend": settings.BACKEND}
         arguments["disable_mamba_decode_tracking"] = not flags.get("speculative_algorithm")
+    if flags.get("enable_hierarchical_cache"):
+        _install_host_tier()
     with ExitStack() as stack:
         for manager in (
             mock.patch.dict(os.environ),
@@ -300,8 +312,9 @@ def _separate_pools(counted_kv: bool) -> tuple[Any, Any]:
         enable_overlap_schedule=schedule.launches_before_result,
     )
     page = schedule.page_size
-    kv = empty_kv_pool(table, page)
     tokens = schedule.max_total_tokens // page * page
+    # A host tier copies KV, and takes its size from the device's.
+    kv = empty_kv_pool(table, page, tokens if get_memory().enable_hierarchical_cache else None)
     if counted_kv:
         allocator = CountedTokens(tokens, kv, page)
     elif page == 1:

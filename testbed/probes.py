@@ -29,6 +29,13 @@ def log_mixed_steps() -> None:
     )
 
 
+def cut_prefills() -> None:
+    """A plugin. It has a gated-delta-net model's prefills cut, as another model's are."""
+    from sglang_gdn_cache.engine.launch import prefill
+
+    prefill.cuts = lambda _: True
+
+
 def mixed_steps(server: Server) -> int:
     """How many mixed steps a server with the plugin `log_mixed_steps` has run."""
     return server.log.read_text(errors="replace").count(_MIXED_STEP)

@@ -26,6 +26,7 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check as table
 from sglang_gdn_cache.engine.seams import version
+from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 _PACKAGE = "sglang-gdn-cache"
 _PLUGIN = "sglang_gdn_cache.plugin:register"
@@ -220,7 +221,19 @@ def _modes(launch: Sequence[str]) -> Iterator[Finding]:
             status = Status.OK if mode.support is Support.RUN else Status.WARNING
             detail = f"{mode.support.capitalize()}. {mode.note}".strip()
             yield Finding(status, "mode", mode.name, detail)
+        yield from _prefill(server_args)
         yield _finding("launch", "flags", "supported")
+
+
+def _prefill(server_args: ServerArgs) -> Iterator[Finding]:
+    from sglang.srt.arg_groups.overrides import model_config_of
+
+    from sglang_gdn_cache.engine.launch import prefill
+
+    if not settings.only_decodes(server_args.disaggregation_mode):
+        model = model_config_of(server_args)
+        status = Status.WARNING if prefill.cuts(model) else Status.OK
+        yield Finding(status, "launch", "prefill", prefill.describe(model))
 
 
 def _as_text(findings: list[Finding], problems: list[Finding]) -> str:

@@ -1,4 +1,4 @@
-"""Placement for a prefill that cannot run in segments.
+"""Placement for layers that cannot take snapshots at any depth: Mamba2 and KDA.
 
 Such a forward gives a row one snapshot, on a grid counted from its start, and one promotion.
 A *cut* ends a forward early to get more.

@@ -131,8 +131,8 @@ def extend(
 ) -> tuple[Tensor, None, Tensor]:
     """Return the outputs and the state before every chunk, rounded to the inputs' dtype.
 
-    `track_state` receives one of those states per row without the rounding. The chunk
-    tables only lay out the kernel's grid.
+    `track_state` receives one of those states per row without the rounding. A row without a
+    positive length is skipped, and one that `chunk_indices` leaves out has no outputs.
     """
     if head_first or not use_qk_l2norm_in_kernel:
         raise NotImplementedError("The CPU platform takes token-major, unnormalised q and k.")
@@ -150,11 +150,13 @@ def extend(
     for row, (slot, (start, end)) in enumerate(
         zip(initial_state_indices.tolist(), spans, strict=False)
     ):
-        if start == end:
+        if start >= end:
             continue
         state = initial_state[slot].float() if slot >= 0 else torch.zeros(initial_state.shape[1:])
-        out[0, start:end], before, state = _scan(state, *(x[start:end] for x in inputs))
-        chunk_states.append(before.to(k.dtype))
+        outputs, before, state = _scan(state, *(x[start:end] for x in inputs))
+        if chunk_indices is None or row in chunk_indices[:, 0]:
+            out[0, start:end] = outputs
+            chunk_states.append(before.to(k.dtype))
         if track_state is not None and track_chunk_idx is not None:
             chunk = int(track_chunk_idx[row])
             if 0 <= chunk < len(before):

@@ -107,6 +107,7 @@ def install_kernels() -> None:
     from sglang.kernels.ops.attention.triton_gdn_fused_proj import (
         qwen3_5_gdn_prefill_projection_views,
     )
+    from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
     from sglang.srt.mem_cache.allocation import get_last_loc_torch
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
@@ -144,6 +145,8 @@ def install_kernels() -> None:
     )
     _replace("models.qwen3_next", fused_qkvzba_split_reshape_cat=layers.split_interleaved)
     _replace("models.qwen2_moe", fused_gate_sigmoid_mul_add=layers.add_shared_expert)
+    # As the GPU's kernels do, the stand-ins work in place on the strided pools of unified memory.
+    GDNAttnBackend._prefill_kernels_follow_slot_pitch = lambda *_: True
     FusedRMSNormGated.forward = layers.gated_norm
     # This would launch a Triton kernel that the platform's defaults have turned off.
     MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None

@@ -19,12 +19,9 @@ if TYPE_CHECKING:
     from fastapi.routing import APIRoute
     from starlette.requests import Request
     from starlette.types import Receive, Scope, Send
-    from torch import Tensor
 
     from sglang_gdn_cache.engine.frontend.generation import Outputs
-    from sglang_gdn_cache.engine.scheduler.snapshots import Scanned
     from sglang_gdn_cache.engine.seams.client_shapes import Generation, TokenizerManager
-    from sglang_gdn_cache.engine.seams.shapes import ForwardBatch, GdnBackend, LinearLayer
 
 
 def _interfaces() -> Iterator[type]:
@@ -36,8 +33,6 @@ def _interfaces() -> Iterator[type]:
 
 
 class GdnExtension(*_interfaces()):  # type: ignore[misc]
-    exact_state_snapshots = True
-
     def add_cli_args(self, parser: argparse.ArgumentParser) -> None:
         flags.add_options(parser, with_enable_flag=False)
 
@@ -48,22 +43,6 @@ class GdnExtension(*_interfaces()):  # type: ignore[misc]
         from sglang_gdn_cache.engine.launch.sizing import slots_per_request
 
         return slots_per_request()
-
-    def before_prefill_conv(
-        self,
-        backend: GdnBackend,
-        layer: LinearLayer,
-        forward_batch: ForwardBatch,
-        mixed_qkv: Tensor,
-    ) -> None:
-        from sglang_gdn_cache.engine.scheduler import snapshots
-
-        snapshots.before_conv(backend, layer, forward_batch, mixed_qkv)
-
-    def prefill_scan(self, extend: Callable[..., Scanned], **kwargs: Tensor) -> Scanned:
-        from sglang_gdn_cache.engine.scheduler import snapshots
-
-        return snapshots.scan(extend, **kwargs)
 
     def generate_request(
         self,

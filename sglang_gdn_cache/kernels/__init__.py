@@ -1,4 +1,4 @@
-"""Restore: copy or clear whole slots of a state pool. Needs torch and Triton alone."""
+"""Restore whole slots, and take states from inside a prefill. Needs torch and Triton alone."""
 
 from .layout import CLEAR
 from .restorer import Restorer

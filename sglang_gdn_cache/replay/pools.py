@@ -73,10 +73,10 @@ def state_params(state_floats: int) -> Any:
     return Mamba2CacheParams(shape=shape, layers=[0], dtype=dtype)
 
 
-def empty_kv_pool(requests: Any, page: int) -> Any:
-    """One page of KV: enough for an allocator, since no forward reads it."""
+def empty_kv_pool(requests: Any, page: int, tokens: int | None = None) -> Any:
+    """By default one page of KV: enough for an allocator, since no forward reads it."""
     return HybridLinearKVPool(
-        size=page,
+        size=tokens or page,
         dtype=torch.float16,
         page_size=page,
         head_num=1,

@@ -119,7 +119,7 @@ def test_a_newcomer_and_its_prompt_take_the_slots_of_standbys():
         assert (rig.core.saves.standbys, rig.depths()) == ({}, [84])
 
 
-def test_without_segments_a_hint_off_the_snapshot_grid_cuts_the_prefill():
+def test_where_prefills_are_cut_a_hint_off_the_snapshot_grid_cuts_the_prefill():
     with open_rig(cuts=True) as rig:
         assert forwards(rig, rig.ask(text(400), hints=[101])) == [(0, 101), (101, 400)]
         assert rig.ask(text(101) + text(9, seed=1)).cached_tokens == 101

@@ -25,12 +25,11 @@ from sglang.srt.model_executor import forward_batch_info
 from sglang.srt.model_executor.cuda_graph_buffer_registry import build_decode_registry
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
-from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
 
 from sglang_gdn_cache.cpu import replay_ring
 from sglang_gdn_cache.kernels import CLEAR, Restorer
 from testbed.restore import restore_reference
+from tests.kernels.variants import interpret_launches
 
 LAYERS, SLOTS, HEADS, K, V = [0, 1, 2], 8, 2, 16, 32
 CHANNELS = HEADS * (2 * K + V)
@@ -44,20 +43,7 @@ def seeded():
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Send kernels that are already defined through the interpreter, for one test."""
-
-    def launch(kernel, *args, **options):
-        return interpreter.InterpretedFunction(kernel.fn).run(*args, **options)
-
-    def call(kernel, *args, **options):
-        patches = interpreter._patch_lang(kernel.fn)
-        try:
-            return interpreter.InterpretedFunction(kernel.fn).rewrite()(*args, **options)
-        finally:
-            patches.restore()
-
-    monkeypatch.setattr(JITFunction, "run", launch)
-    monkeypatch.setattr(JITFunction, "__call__", call)
+    interpret_launches(monkeypatch)
     # The interpreter misses an alias of a builtin, and its loop counters are not tensors.
     monkeypatch.setattr(fused_recurrent, "exp", lambda x: tl.exp(x))
     monkeypatch.setitem(
@@ -264,6 +250,12 @@ def test_a_prefill_graph_refills_its_slot_ids_and_calls_a_row_with_no_prefix_col
     backend.refresh_prefill_graph_metadata(tables, extend)
     assert tables.cache_indices.tolist() == [3, 6, -1, -1]
     assert tables.has_initial_state.tolist() == [True, False, False, False]
+
+
+def test_a_full_graph_cannot_hold_a_prefill(backend):
+    """So a layer is captured only with the tables of a breakable graph, which we refill too."""
+    with pytest.raises(ValueError, match="Invalid forward mode"):
+        backend.init_forward_metadata_out_graph(batch(ForwardMode.EXTEND, [1]), in_capture=True)
 
 
 @pytest.mark.parametrize("mode", [ForwardMode.DECODE, ForwardMode.TARGET_VERIFY])

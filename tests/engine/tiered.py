@@ -3,7 +3,6 @@
 A state is the checksum of the weights and of the tokens that it has seen, kept in the real pool.
 """
 
-import functools
 import logging
 import os
 import time
@@ -13,10 +12,8 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool
 
 from sglang_gdn_cache.core.reasons import Tier
-from sglang_gdn_cache.cpu import install
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from sglang_gdn_cache.engine.scheduler import snapshots
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
@@ -29,17 +26,13 @@ FLAGS = {
     "max_mamba_cache_size": 8,
     "max_total_tokens": 2048,
     "context_length": 2048,
-    "enable_hierarchical_cache": True,
-    "hicache_ratio": 2,
-    "hicache_io_backend": "direct",
-    "hicache_mem_layout": "page_first_direct",
+    **modelless.HOST_TIER,
 }
 UNIFIED = {
     "enable_unified_memory": True,
     "hicache_io_backend": "kernel",
     "hicache_mem_layout": "page_first",
 }
-_install_host_tier = functools.cache(install._install_host_tier)
 
 
 @contextmanager
@@ -51,32 +44,16 @@ def open_tiers(eviction="learned", weight=1.0, folder=None, **flags):
         flags = {"hicache_storage_prefetch_policy": "wait_complete"} | flags
         flags["hicache_storage_backend"] = "file"
         variables["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(folder)
-    _install_host_tier()
     tiers, init = Tiers(weight), modelless.ModellessScheduler.init_model_worker
 
     def with_weights(scheduler):
         init(scheduler)
         scheduler.tp_worker.model_runner.model = tiers.model
-        scheduler.tp_worker.register_hicache_layer_transfer_counter = lambda counter: None
-
-    def kv_pool(table, page):
-        return HybridLinearKVPool(
-            size=flags["max_total_tokens"],
-            dtype=torch.float16,
-            page_size=page,
-            head_num=1,
-            head_dim=8,
-            full_attention_layer_ids=[1],
-            device="cpu",
-            mamba_pool=table.mamba_pool,
-        )
 
     with ExitStack() as stack:
         logging.disable(logging.ERROR)
         stack.callback(logging.disable, logging.NOTSET)
         stack.enter_context(mock.patch.dict(os.environ, variables))
-        stack.enter_context(mock.patch.dict(modelless._RANKS, attn_dcp_rank=0))
-        stack.enter_context(mock.patch.object(modelless, "empty_kv_pool", kv_pool))
         stack.enter_context(
             mock.patch.object(modelless.ModellessScheduler, "init_model_worker", with_weights)
         )

@@ -1,26 +1,52 @@
-"""Run by test_segments.py: segments over SGLang's own Triton scan, in Triton's interpreter."""
+"""Run by test_snapshots.py: our kernels beside SGLang's own, all in Triton's interpreter."""
+
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
-from sglang.kernels.ops.attention.fla.chunk import chunk_gated_delta_rule
 
-from tests.kernels.interpreter import adapt_fla_kernels
-from tests.kernels.scans import CASES, check_segments
+from sglang_gdn_cache.kernels import snapshots, triton_snapshots
+from testbed.linear_layers import Setup
+from tests.kernels import scans
+from tests.kernels.interpreter import adapt_fla_kernels, capture, compute_in_bfloat16
+from tests.kernels.scans import check_snapshots, graphed, one_token_short
+
+PLAIN = Setup()
+HALF = replace(PLAIN, state_dtype=torch.bfloat16)
+FLASHINFER = replace(PLAIN, kernel="flashinfer")
+EXACT = replace(PLAIN, deterministic=True)
+GRAPH = graphed(capture)
+
+QUICK = {
+    "triton": (replace(PLAIN, unified=True), scans.MIXED),
+    "flashinfer": (replace(FLASHINFER, unified=True), scans.MIXED),
+    "deterministic": (EXACT, scans.ON_THE_GRID),
+    "in a graph": (PLAIN, scans.ONE_SAVE, GRAPH),
+}
+OTHERS = {
+    "fp16": (replace(PLAIN, dtype=torch.float16), scans.MIXED),
+    "bf16 states": (HALF, scans.MIXED),
+    "bf16 states, flashinfer": (replace(HALF, kernel="flashinfer"), scans.MIXED),
+    "two layers": (replace(PLAIN, layers=2, unified=True), scans.ONE_SAVE),
+    "six heads of 24": (replace(PLAIN, key_heads=2, value_heads=6, width=24), scans.ONE_SAVE),
+    "heads of 128": (replace(PLAIN, width=128), scans.MIXED),
+    "more saves than lanes": (PLAIN, scans.MORE_THAN_LANES),
+    "flashinfer without chunk states": (FLASHINFER, scans.FIRST_CHUNK_ONLY),
+    "several rows in a graph": (PLAIN, scans.MIXED, GRAPH),
+    "deterministic in a graph": (EXACT, scans.ON_THE_GRID, GRAPH),
+}
 
 
-def scan(q, k, v, g, beta, *, ssm_states, cache_indices, query_start_loc, **tables):
-    return chunk_gated_delta_rule(
-        *(q, k, v, g, beta),
-        initial_state=ssm_states,
-        initial_state_indices=cache_indices,
-        cu_seqlens=query_start_loc,
-        use_qk_l2norm_in_kernel=True,
-        **tables,
-    )
+def check(setup, case, forward=scans.eager, **options):
+    return check_snapshots(setup, *case, forward, flashinfer=scans.flashinfer_stand_in, **options)
 
 
 adapt_fla_kernels()
-for lengths, ends in CASES:
-    check_segments(scan, lengths, ends, dtype=torch.float16)
-with pytest.raises(AssertionError):
-    check_segments(scan, [70], [(0, 65)], taken=[(0, 64)], dtype=torch.float16)
+compute_in_bfloat16()
+snapshots._kernels = lambda _: triton_snapshots
+for name, arguments in {"quick": QUICK, "others": OTHERS}[sys.argv[1]].items():
+    print(f"{name}: {check(*arguments):.2f} times the error of stock's snapshot", flush=True)
+with pytest.raises(AssertionError, match="a state errs") as caught:
+    check(PLAIN, scans.ONE_SAVE, taken=one_token_short(scans.ONE_SAVE[1]))
+print("One token short:", caught.value)

@@ -1,21 +1,16 @@
 """The GPU kernel, compiled for real GPUs by the very call that would launch it."""
 
 import re
-import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from sglang_gdn_cache.kernels import CLEAR
 from sglang_gdn_cache.kernels.layout import Layout
 from sglang_gdn_cache.kernels.triton_copy import NUM_WARPS, TILE_BYTES
 from tests.kernels.pools import ids
-from tests.kernels.variants import load_variant
+from tests.kernels.variants import ARCHITECTURES, compile_only, load_variant, resources
 
-ARCHITECTURES = [80, 90, 100]
 VECTORS_PER_THREAD = TILE_BYTES // (NUM_WARPS * 32 * 16)
 
 
@@ -24,17 +19,8 @@ def compile_launches(tmp_path, monkeypatch):
     """Return the binary that each launch of the given restores would run."""
 
     def compile_launches(architecture, restores=None, fault=None):
-        driver = SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         module = load_variant(tmp_path, interpret=False, fault=fault)
-        binaries, run = [], module.restore_kernel.run
-        module.restore_kernel.run = lambda *args, **options: binaries.append(
-            run(*args, **options | {"warmup": True})
-        )
+        binaries = compile_only(monkeypatch, architecture, module.restore_kernel)
         tensors = [torch.ones(3, 64, 9, dtype=torch.bfloat16), torch.ones(3, 64, 5000)]
         restore = module.TritonCopy(Layout.of(tensors))
         for rows in restores or [(ids([CLEAR]), ids([0]))]:
@@ -84,10 +70,7 @@ def test_both_slot_offsets_have_64_bits(architecture, compile_launches):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernel_neither_spills_nor_limits_occupancy(architecture, compile_launches, tmp_path):
     (binary,) = compile_launches(architecture)
-    cubin = tmp_path / "restore.cubin"
-    cubin.write_bytes(binary.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
-    used = {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", usage.decode())}
+    used = resources(binary, tmp_path)
     # 65,536 registers serve 2,048 threads on each of these GPUs.
     assert used["REG"] <= 32
     assert used["STACK"] == used["LOCAL"] == binary.metadata.shared == 0

@@ -45,7 +45,7 @@ def _spoil_books():
 def _spoil_states():
     from sglang_gdn_cache.engine.scheduler import backports
     from sglang_gdn_cache.kernels import CLEAR, Restorer
-    from sglang_gdn_cache.kernels.segments import Segments
+    from sglang_gdn_cache.kernels.snapshot_table import Grid
 
     build, restore = Restorer.__init__, Restorer.__call__
 
@@ -66,9 +66,9 @@ def _spoil_states():
         for tensor, old in zip(tensors, before, strict=True):
             tensor[layers[fault], hits] = old
 
-    def misplace(self, lengths, ends, slots):
-        early = Path(os.environ[SWITCH]).read_text() == "segment one token short"
-        divide(self, lengths, [(row, tokens - early) for row, tokens in ends], slots)
+    def misplace(self, lengths, ends):
+        early = Path(os.environ[SWITCH]).read_text() == "snapshot one token short"
+        return describe(self, lengths, [(row, tokens - early) for row, tokens in ends])
 
     def mistrack(batch, wanted):
         # SGLang takes a length on its grid to mean the state at the end of the forward.
@@ -76,5 +76,5 @@ def _spoil_states():
         track(batch, {row: (depth - late, slot) for row, (depth, slot) in wanted.items()})
 
     track, backports.track_states = backports.track_states, mistrack
-    divide, Segments.__init__ = Segments.__init__, misplace
+    describe, Grid.entries = Grid.entries, misplace
     Restorer.__init__, Restorer.__call__ = remember_tensors, spoil

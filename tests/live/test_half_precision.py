@@ -70,7 +70,7 @@ def hit_over_cold(server, reference):
 
 
 @pytest.mark.parametrize(
-    "fault", ["", "restore skipped", "one layer left out", "segment one token short"]
+    "fault", ["", "restore skipped", "one layer left out", "snapshot one token short"]
 )
 def test_only_a_wrong_state_makes_a_hit_worse_than_a_miss(half, wide, switch, fault):
     switch.write_text(fault)

@@ -91,7 +91,7 @@ class TestPlantedFaults:
         assert cold <= TOLERANCE
         assert warm > 10 * TOLERANCE if fault else warm <= TOLERANCE
 
-    @pytest.mark.parametrize("fault", ["segment one token short", ""])
+    @pytest.mark.parametrize("fault", ["snapshot one token short", ""])
     def test_only_a_misplaced_snapshot_fails_the_check(self, faulty, switch, reference, fault):
         switch.write_text(fault)
         faulty.flush()

@@ -187,24 +187,27 @@ def hits_that_differ(server, seed):
     return len(hits), different
 
 
-@pytest.mark.parametrize("cuts", ["0", "1"], ids=["segments", "cuts"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_with_deterministic_inference_a_hit_has_the_bits_of_a_miss(
-    model, reference, tmp_path, cuts
+    model, reference, tmp_path, dtype
 ):
-    config = Config(1, False, True, ("--enable-deterministic-inference",))
+    config = Config(1, False, True, ("--enable-deterministic-inference", "--dtype", dtype))
     # A retracted request computes its reply again by prefill, with or without a cache.
-    env = {"SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND": cuts, "SGLANG_TEST_RETRACT": "0"}
-    with serving(config, model, tmp_path, **env) as (server, switch):
+    with serving(config, model, tmp_path, SGLANG_TEST_RETRACT="0") as (server, switch):
         hits, different = hits_that_differ(server, "sound")
         assert hits >= 15 and not different
-        report = soak(server, config, reference, replies=60)
-        print(report)
-        assert report.failures == ["no retractions happened"] * (not report.retractions)
-        if cuts == "0":
-            for fault in ("saves off the grid", "replies saved"):
-                switch.write_text(fault)
-                server.flush()
-                assert hits_that_differ(server, fault)[1], fault
+        if dtype == "float32":  # The soak judges by `transformers`.
+            report = soak(server, config, reference, replies=60)
+            print(report)
+            assert report.failures == ["no retractions happened"] * (not report.retractions)
+        faults = {
+            "float32": ("saves off the grid", "replies saved"),
+            "bfloat16": ("no shadow rows",),
+        }
+        for fault in faults[dtype]:
+            switch.write_text(fault)
+            server.flush()
+            assert hits_that_differ(server, fault)[1], fault
 
 
 def test_flags_that_tune_stocks_cache_change_nothing(model, reference):

@@ -299,7 +299,7 @@ def test_planted_faults_fail_the_audit(model, reference, tmp_path):
             client = Client(server, seed=fault)
             test_an_abort_after_any_step_leaves_only_right_checkpoints(client, server, reference, 5)
 
-        for fault in "one layer left out", "segment one token short":
+        for fault in "one layer left out", "snapshot one token short":
             with pytest.raises(AssertionError, match=faults.WRONG_ANSWER):
                 abort_with(fault)
         abort_with("")

@@ -47,7 +47,7 @@ def test_a_planted_fault_fails_the_soak(model, reference, tmp_path):
     switch, env = faults.switch_in(tmp_path)  # In place of the probe, which counts mixed steps.
     server._env |= env
     with server:
-        for seed, fault in enumerate(["one layer left out", "segment one token short", ""]):
+        for seed, fault in enumerate(["one layer left out", "snapshot one token short", ""]):
             switch.write_text(fault)
             failures = soak(server, config, reference, replies=60, seed=seed).failures
             assert any("is wrong by" in failure for failure in failures) == bool(fault), fault

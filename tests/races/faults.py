@@ -79,13 +79,13 @@ def publish_at_another_depth(monkeypatch):
     monkeypatch.setattr(Catalog, "publish", one_page_short)
 
 
-def a_segment_one_token_short(monkeypatch):
-    order = StateDevice._order_segments
+def a_snapshot_one_token_short(monkeypatch):
+    order = StateDevice._order_snapshots
 
     def order_short(self, wanted):
         order(self, [snapshot._replace(depth=snapshot.depth - 1) for snapshot in wanted])
 
-    monkeypatch.setattr(StateDevice, "_order_segments", order_short)
+    monkeypatch.setattr(StateDevice, "_order_snapshots", order_short)
 
 
 def a_reply_saved_on_the_schedule_stream(monkeypatch):
@@ -147,7 +147,7 @@ FAULTS = {
             Seen.BY_ORDER,
         ),
         Fault(source_not_pinned, newcomers_want_the_slot_of_a_hit, slots(3), Seen.BY_GUARD),
-        Fault(a_segment_one_token_short, a_prompt_twice, {}, Seen.BY_HASH),
+        Fault(a_snapshot_one_token_short, a_prompt_twice, {}, Seen.BY_HASH),
         Fault(a_reply_saved_on_the_schedule_stream, two_turns, {"page_size": 16}, Seen.BY_ORDER),
         Fault(cold_start_over_matched_kv, two_turns, {}, Seen.BY_GUARD),
         Fault(publish_at_another_depth, two_turns, {}, Seen.BY_GUARD),

@@ -137,7 +137,7 @@ def _virtual(cache, slots):
 
 
 def _ordered_snapshots(batch):
-    """By row, those that the layers are told to take in segments."""
+    """By row, those that the layers are told to take."""
     by_row = defaultdict(list)
     if order := snapshots.order:
         slots = _virtual(batch.tree_cache, order.slots)

@@ -11,6 +11,7 @@ from sglang.srt.managers import io_struct
 from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.req_types import FINISH_ABORT
 
+from sglang_gdn_cache.engine.launch import prefill
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from testbed.modelless import generate_request, scheduler_with
 from tests.races import invariants
@@ -49,12 +50,11 @@ def open_rig(options=None, seed=0, checked=True, cuts=False, **flags):
     model = HashModel(flags["max_total_tokens"] + 128 * flags["max_mamba_cache_size"] + 1024, seed)
     variables = {variable_of(name): str(value) for name, value in (options or {}).items()}
     variables |= dict.fromkeys(_SGLANG_CHECKS if checked else (), "1")
-    if cuts:
-        variables["SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND"] = "1"
     with ExitStack() as stack:
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)
         stack.enter_context(mock.patch.dict(os.environ, variables))
+        stack.enter_context(mock.patch.object(prefill, "cuts", lambda _: cuts))
         rig = Rig(stack.enter_context(scheduler_with(model, **flags)), model, checked)
         stack.enter_context(Recorder(rig.scheduler, rig.calls.append).attached())
         yield rig

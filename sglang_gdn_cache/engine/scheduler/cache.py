@@ -282,6 +282,6 @@ class GdnRadixCache(TieredCache):
 
 
 class CuttingCache(GdnRadixCache):
-    """For a model or mode whose prefill cannot run in segments."""
+    """For a model whose layers give a row one snapshot in a forward, on their own grid."""
 
     placement_class = GridPlacement

@@ -21,11 +21,11 @@ Copier = Callable[[torch.Tensor, torch.Tensor], None]
 
 class StateDevice:
     def __init__(
-        self, cache: TreeCache, requests: Requests, allocator: PoolAllocator, in_segments: bool
+        self, cache: TreeCache, requests: Requests, allocator: PoolAllocator, at_any_depth: bool
     ) -> None:
         self._table, self._pools = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
         self._running, self._indices = requests.running, allocator.indices
-        self._in_segments = in_segments
+        self._at_any_depth = at_any_depth
         self._in_flight: deque[torch.Tensor] = deque(maxlen=3 * (cache.pp_sync_window + 1))
         """Ids that the forward stream reads, kept from reuse until their step is processed."""
         self._offered: list[ReqKv] = []
@@ -55,8 +55,8 @@ class StateDevice:
             self._fill(plan)
         if plan.copies:
             self._copy(plan.copies)
-        if plan.snapshots and self._in_segments:
-            self._order_segments(plan.snapshots)
+        if plan.snapshots and self._at_any_depth:
+            self._order_snapshots(plan.snapshots)
         elif plan.snapshots:
             self._track(plan.snapshots)
 
@@ -120,7 +120,7 @@ class StateDevice:
         with self.fences.ahead_of_forward(self._enter):
             self.restorer(sources, destinations)
 
-    def _order_segments(self, wanted: Sequence[Snapshot]) -> None:
+    def _order_snapshots(self, wanted: Sequence[Snapshot]) -> None:
         assert self.batch is not None
         if self.restorer is not None:
             starts = self.batch.prefix_lens

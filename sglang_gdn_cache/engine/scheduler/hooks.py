@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from sglang.srt.managers.schedule_batch import _MambaRadixCacheV2TrackEntry
 
-from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
-from sglang_gdn_cache.engine.seams.shapes import Batch, Req, ScanKernel, Scheduler
+from sglang_gdn_cache.engine.seams.shapes import Batch, Req, Scheduler
 
 Original = Callable[..., object]
 
@@ -51,7 +50,3 @@ def process_batch_result(
     outcome = original(scheduler, batch, result)
     cache.after_result(batch)
     return outcome
-
-
-def exact_snapshots(original: Original, kernel: ScanKernel) -> object:
-    return kernel.supports_track_state_snapshot if settings.enabled() else original(kernel)

@@ -1,35 +1,62 @@
-"""Takes a prefill's snapshots inside SGLang's gated-delta-net layers.
+"""Takes a prefill's snapshots inside SGLang's gated-delta-net layers, eager or in a CUDA graph.
 
 The scheduler and the model share a thread, so a step's order is left here for its forward.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
+from sglang.srt.runtime_context import get_exec, mamba_cache_chunk_size
 from torch import Tensor
 
 from sglang_gdn_cache.core.slots import StateError
-from sglang_gdn_cache.engine.seams.shapes import ForwardBatch, GdnBackend, LinearLayer
-from sglang_gdn_cache.kernels.segments import Segment, Segments
+from sglang_gdn_cache.engine.seams.shapes import (
+    ForwardBatch,
+    GdnBackend,
+    GraphMetadata,
+    LinearLayer,
+)
+from sglang_gdn_cache.kernels import shadow_rows, snapshots
+from sglang_gdn_cache.kernels.snapshot_table import LIVE, Grid, Table, upload
 
-Scanned = tuple[Tensor, object, object]
+Scanned = tuple[Tensor, object, Tensor | None]
+"""A scan's outputs, its last states where it returns them, and its chunk states."""
+
+
+@dataclass
+class Work:
+    """What each layer of a forward is to do."""
+
+    table: Table
+    scan_options: dict[str, Tensor | int | None] = field(default_factory=dict)
+    """Arguments of the scan, in place of SGLang's."""
+    layers: set[int] = field(default_factory=set)
+    """The layers that have run it, or have been captured with it."""
 
 
 @dataclass
 class Order:
+    """The snapshots that the scheduler wants from one forward."""
+
     lengths: list[int]
     """The tokens of each row."""
     ends: list[tuple[int, int]]
     """For each snapshot, its row and the tokens of that row that it is to have seen."""
     slots: Tensor
-    layers_done: int = 0
-    segments: Segments | None = None
-    pool: Tensor | None = None
-    """The SSM states of the layer that is running."""
+    work: Work | None = None
+
+    def check(self, lengths: Sequence[int]) -> None:
+        """`lengths` are the forward's, which data parallelism may pad with further rows."""
+        if list(lengths[: len(self.lengths)]) != self.lengths:
+            raise StateError(f"a prefill of {self.lengths} tokens ran as one of {lengths}")
 
 
 order: Order | None = None
+_graphs: dict[int, Work] = {}
+"""By the tokens of a prefill graph: the work that its layers were captured with."""
+_layer: tuple[Work, Tensor] | None = None
+"""While a layer with snapshots runs: its work, and its pool of states."""
 
 
 def place(new: Order) -> None:
@@ -41,53 +68,45 @@ def collect(layers: int) -> None:
     """End the step's order. Raises StateError unless each of the model's layers has met it."""
     global order
     met, order = order, None
-    if met is not None and met.layers_done != layers:
+    if met is not None and (done := len(met.work.layers) if met.work else 0) != layers:
         raise StateError(
-            f"{met.layers_done} of {layers} layers took a prefill's snapshots: this model or "
+            f"{done} of {layers} layers took a prefill's snapshots: this model or "
             "mode does not run SGLang's GDN back end as expected"
         )
 
 
-def before_conv(
-    backend: GdnBackend, layer: LinearLayer, forward_batch: ForwardBatch, mixed_qkv: Tensor
+def fill_graph(
+    original: Callable[..., None],
+    backend: GdnBackend,
+    *,
+    meta: GraphMetadata,
+    forward_batch: ForwardBatch,
+    cache_indices: Tensor,
 ) -> None:
-    if order is None or backend.is_draft_worker:
+    """Rewrite a prefill graph's table along with SGLang's own, before a capture or a replay."""
+    original(backend, meta=meta, forward_batch=forward_batch, cache_indices=cache_indices)
+    if (work := _graphs.get(meta.num_tokens)) is None:
+        # Each snapshot ends at a token of its own, so no forward has more than this.
+        work = _graphs[meta.num_tokens] = Work(Table.empty(meta.num_tokens, cache_indices.device))
+    lengths, ends, slots = forward_batch.extend_seq_lens_cpu, [], work.table.slots[:0]
+    if order is not None:
+        order.check(lengths)
+        order.work, ends, slots = work, order.ends, order.slots
+    if not _keeps_bits():
+        work.table.refill(Grid().entries(lengths, ends), slots)
         return
-    if order.segments is None:
-        # Data parallelism may pad a batch with further rows.
-        lengths = list(forward_batch.extend_seq_lens_cpu)
-        if lengths[: len(order.lengths)] != order.lengths:
-            raise StateError(f"a prefill of {order.lengths} tokens ran as one of {lengths}")
-        order.segments = Segments(lengths, order.ends, order.slots)
-    state = backend.state_layer_cache(layer.layer_id)
-    live = backend.forward_metadata.mamba_cache_indices
-    order.segments.save_windows(state.conv[0], live, mixed_qkv)
-    order.pool = state.temporal
-
-
-def scan(extend: Callable[..., Scanned], **kwargs: Tensor) -> Scanned:
-    if order is None or order.segments is None or order.pool is None:
-        return extend(**kwargs)
-    # Under unified memory these may be packed copies of the live slots, and not the pool.
-    states, live = kwargs["ssm_states"], kwargs["cache_indices"]
-
-    def kernel(inputs: Sequence[Tensor], slots: Tensor, segment: Segment) -> Tensor:
-        return extend(
-            *inputs,
-            ssm_states=states,
-            cache_indices=slots,
-            query_start_loc=segment.starts,
-            chunk_indices=segment.chunk_indices,
-            chunk_offsets=segment.chunk_offsets,
-        )[0]
-
-    inputs = [kwargs[name] for name in ("q", "k", "v", "g", "beta")]
-    output = order.segments.scan(kernel, inputs, states, live, order.pool)
-    order.pool, order.layers_done = None, order.layers_done + 1
-    return output, None, None
-
-
-# A patched SGLang makes the two calls above itself. On a stock one, these wrappers make them.
+    work.table.refill(entries := shadow_rows.entries(lengths, ends), slots)
+    # These lie on the grid, from which only the one continued row of a batch can start off.
+    capacity = meta.num_tokens // Grid().chunk + 1
+    tables = shadow_rows.tables(lengths, entries, meta.cache_indices, slots, capacity)
+    # SGLang's own snapshots are unused, and their table has no place for further rows.
+    work.scan_options = work.scan_options or {
+        "track_state": None,
+        "track_chunk_idx": None,
+        **tables,
+    }
+    for name, table in tables.items():
+        cast(Tensor, work.scan_options[name]).copy_(table)
 
 
 def forward_extend(
@@ -99,11 +118,74 @@ def forward_extend(
     *args: object,
     **kwargs: object,
 ) -> Tensor:
-    before_conv(backend, layer, forward_batch, mixed_qkv)
-    return original(backend, layer, forward_batch, mixed_qkv, *args, **kwargs)
+    """Begin the snapshots of a layer, whose scan will finish them."""
+    global _layer
+    if (work := _work_of(backend, forward_batch)) is None:
+        return original(backend, layer, forward_batch, mixed_qkv, *args, **kwargs)
+    pools = backend.state_layer_cache(layer.layer_id)
+    live = backend.forward_metadata.mamba_cache_indices
+    snapshots.begin(work.table, live, mixed_qkv, pools.conv[0], pools.temporal)
+    _layer = work, pools.temporal
+    try:
+        output = original(backend, layer, forward_batch, mixed_qkv, *args, **kwargs)
+        if _layer is None:
+            work.layers.add(layer.layer_id)
+        return output
+    finally:
+        _layer = None
 
 
-def dispatch_extend(
+def scan(
     original: Callable[..., Scanned], dispatcher: object, *args: Tensor, **kwargs: Tensor
 ) -> Scanned:
-    return scan(functools.partial(original, dispatcher, *args), **kwargs)
+    """Run a layer's scan, and then finish the snapshots that the layer has begun."""
+    global _layer
+    if _layer is None:
+        return original(dispatcher, *args, **kwargs)
+    (work, states), _layer = _layer, None
+    if (
+        "cache_indices" in work.scan_options
+        and kwargs["ssm_states"].data_ptr() != states.data_ptr()
+    ):
+        raise StateError("the scan runs on copies of the live slots, where it can save no others")
+    scanned = original(dispatcher, *args, **{**kwargs, **work.scan_options})
+    k, v, g, beta = kwargs["k"], kwargs["v"], kwargs["g"], kwargs["beta"]
+    snapshots.finish(work.table, k, v, g, beta, scanned[2], states)
+    return scanned
+
+
+def _work_of(backend: GdnBackend, forward_batch: ForwardBatch) -> Work | None:
+    if (meta := backend.prefill_graph_metadata) is not None:
+        verifies = forward_batch.forward_mode.is_target_verify()
+        return None if verifies else _graphs[meta.num_tokens]
+    if order is None or backend.is_draft_worker:
+        return None
+    if order.work is None:
+        order.work = _eager_work(order, backend, forward_batch.extend_seq_lens_cpu)
+    return order.work
+
+
+def _eager_work(order: Order, backend: GdnBackend, lengths: Sequence[int]) -> Work:
+    order.check(lengths)
+    ends, slots, device = order.ends, order.slots, order.slots.device
+    if backend.kernel_dispatcher.extend_uses_state_checkpoints:
+        # FlashInfer returns its chunk states on request. SGLang has compiled it for this interval.
+        grid = Grid(mamba_cache_chunk_size(), at_chunk_ends=True)
+        entries, offsets = grid.entries(lengths, ends), grid.offsets(lengths)
+        work = Work(Table.of(entries, slots))
+        if any(entry.base != LIVE for entry in entries):
+            work.scan_options["state_checkpoint_cu_starts"] = upload(offsets, device)
+            work.scan_options["num_state_checkpoints"] = offsets[-1]
+            work.scan_options["state_checkpoint_every_n_tokens"] = grid.chunk
+        return work
+    if not _keeps_bits():
+        return Work(Table.of(Grid().entries(lengths, ends), slots))
+    entries, live = shadow_rows.entries(lengths, ends), backend.forward_metadata.mamba_cache_indices
+    tables = shadow_rows.tables(lengths, entries, live, slots, len(entries))
+    chunks = shadow_rows.real_chunks(lengths, device)
+    return Work(Table.of(entries, slots), {"chunk_indices": chunks, **tables})
+
+
+def _keeps_bits() -> bool:
+    """Whether a hit must give the bits of a miss, which a rounded chunk state would not."""
+    return bool(get_exec().deterministic.enable_deterministic_inference)

@@ -13,8 +13,8 @@ from sglang.srt.runtime_context import get_model, get_observability, get_serving
 from sglang_gdn_cache.core.repeats import Repeats
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
+from sglang_gdn_cache.engine.launch import prefill
 from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
-from sglang_gdn_cache.engine.launch.prefill import why_cuts
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, flag_of, require_events
 from sglang_gdn_cache.engine.scheduler.backports import has_extra_slot_state
 from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
@@ -28,10 +28,11 @@ from sglang_gdn_cache.engine.seams.startup_shapes import (
     BuildContext,
     HybridAllocator,
     LinearKernels,
+    ModelConfig,
     StateStorage,
 )
 from sglang_gdn_cache.engine.seams.tier_shapes import LoadedRunner
-from sglang_gdn_cache.kernels import Restorer
+from sglang_gdn_cache.kernels import Restorer, snapshots
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +45,18 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
         raise ValueError(f"This model has no linear-attention layers. Drop {ENABLE_FLAG}.")
     slots = allocator.state_slots.schedulable_available_size()
     _check_pool(allocator.state, slots)
-    cause = why_cuts(ctx.model_config)
-    kind: Callable[..., GdnRadixCache] = GdnRadixCache if cause is None else CuttingCache
+    cuts = prefill.cuts(ctx.model_config)
+    kind: Callable[..., GdnRadixCache] = CuttingCache if cuts else GdnRadixCache
     scan_chunk = getattr(ctx.model_config.hf_text_config, "mamba_chunk_size", 1)
     cache_class = functools.partial(kind, scan_chunk=scan_chunk)
     cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=cache_class)
     state = allocator.state.pool.mamba_cache
+    if not cuts:
+        snapshots.warm_up(state.conv[0], state.temporal, ctx.model_config.dtype)
     restorer = Restorer([*state.conv, state.temporal])
     cache.states.restorer, cache.states.layers = restorer, len(allocator.state.layer_map)
     cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
-    cache.ranks.require_agreement(_facts(cache, cause))
+    cache.ranks.require_agreement(_facts(cache))
     cache.manager.repeats = Repeats(cache.requests.markers.in_reply)
     cache.pools = Pools(allocator, restorer.slot_bytes)
     cache.metrics = metrics_for(ctx)
@@ -71,11 +74,11 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
         cache.page_size,
         cache.settings.eviction,
     )
-    logger.info("GDN cache, prefill: %s", _describe_prefill(cause))
+    logger.info("GDN cache, prefill: %s", _describe_prefill(ctx.model_config))
     return cache
 
 
-def _facts(cache: GdnRadixCache, cause_of_cuts: str | None) -> Facts:
+def _facts(cache: GdnRadixCache) -> Facts:
     """All that a rank finds out for itself, and that its decisions then depend on."""
     markers = asdict(cache.requests.markers)
     return {
@@ -83,7 +86,6 @@ def _facts(cache: GdnRadixCache, cause_of_cuts: str | None) -> Facts:
         **{flag_of(name): value for name, value in asdict(cache.settings).items()},
         **{f"The chat template's {name} marker": tokens for name, tokens in markers.items()},
         **{f"Placement's {name}": value for name, value in asdict(cache.manager.placement).items()},
-        "The cause of cuts": cause_of_cuts,
         "--strip-thinking-cache": get_serving().strip_thinking_cache,
         "The longest hold": cache.overload.max_hold,
     }
@@ -97,10 +99,8 @@ def _publish_checkpoints(cache: GdnRadixCache) -> None:
         source.take_events = events(source, cache.manager).take
 
 
-def _describe_prefill(cause: str | None) -> str:
-    how = "each forward saves at exact depths"
-    if cause is not None:
-        how = f"a forward saves once, on a grid, and is cut to save more, since {cause}"
+def _describe_prefill(model_config: ModelConfig) -> str:
+    how = prefill.describe(model_config)
     # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
     kernels: LinearKernels | None = get_model().linear_attn_backends
     if kernels is not None:

@@ -11,11 +11,6 @@ _BY_CLASS = {
         "read_cli_args": "(self, args)",
     },
     "mem_cache.extension.state_sizing.StateSizing": {"state_slots_per_request": "(self)"},
-    "mem_cache.extension.state_snapshots.StateSnapshots": {
-        "exact_state_snapshots": FIELD,
-        "before_prefill_conv": "(self, backend, layer, forward_batch, mixed_qkv)",
-        "prefill_scan": "(self, extend, **kwargs)",
-    },
     "mem_cache.extension.requests.RequestHooks": {
         "generate_request": "(self, generate, manager, obj, request)",
         "validate_request": "(self, obj, input_ids)",

@@ -112,6 +112,7 @@ class Req(Protocol):
 @shape_of("model_executor.forward_batch_info.ForwardMode")
 class ForwardMode(Protocol):
     def is_decode(self) -> bool: ...
+    def is_target_verify(self) -> bool: ...
 
 
 @shape_of("managers.schedule_batch.ScheduleBatch")
@@ -360,13 +361,9 @@ class Scheduler(Protocol):
     forward_stream: Stream
 
 
-@shape_of("layers.attention.linear.kernels.kernel_backend.LinearAttnKernelBase")
-class ScanKernel(Protocol):
-    supports_track_state_snapshot: bool
-
-
 @shape_of("model_executor.forward_batch_info.ForwardBatch")
 class ForwardBatch(Protocol):
+    forward_mode: ForwardMode
     extend_seq_lens_cpu: Sequence[int]
 
 
@@ -386,9 +383,22 @@ class ForwardMetadata(Protocol):
     mamba_cache_indices: Tensor
 
 
+@shape_of("layers.attention.linear.gdn_prefill_graph.GDNPrefillGraphMetadata")
+class GraphMetadata(Protocol):
+    num_tokens: int
+    cache_indices: Tensor
+
+
+@shape_of("layers.attention.linear.gdn_backend.GDNKernelDispatcher")
+class ScanKernels(Protocol):
+    extend_uses_state_checkpoints: bool
+
+
 @shape_of("layers.attention.linear.gdn_backend.GDNAttnBackend")
 class GdnBackend(Protocol):
     is_draft_worker: bool
     forward_metadata: ForwardMetadata
+    prefill_graph_metadata: GraphMetadata | None
+    kernel_dispatcher: ScanKernels
 
     def state_layer_cache(self, layer_id: int) -> LayerState: ...

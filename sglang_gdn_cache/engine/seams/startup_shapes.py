@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from sglang_gdn_cache.engine.seams.client_shapes import Tokenizer
 from sglang_gdn_cache.engine.seams.shapes import (
@@ -13,6 +13,9 @@ from sglang_gdn_cache.engine.seams.shapes import (
     LayerState,
     shape_of,
 )
+
+if TYPE_CHECKING:
+    import torch
 
 
 @shape_of("server_args.ServerArgs")
@@ -65,7 +68,6 @@ class Variable(Protocol):
 
 @shape_of("environ.Envs")
 class Environment(Protocol):
-    SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND: Variable
     SGLANG_MAMBA_CONV_DTYPE: Variable
     SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT: Variable
     SGLANG_RUST_SERVER: Variable
@@ -79,13 +81,8 @@ class PretrainedConfig(Protocol):
 class ModelConfig(Protocol):
     hf_config: PretrainedConfig
     hf_text_config: PretrainedConfig
-    dtype: object
+    dtype: torch.dtype
     is_hybrid_swa: bool
-
-
-@shape_of("layers.attention.linear.selection.LinearAttnLaunch")
-class LinearLaunch(Protocol):
-    full_prefill_cuda_graph: bool
 
 
 @shape_of("layers.attention.linear.utils.LinearAttnBackends")

@@ -22,7 +22,7 @@ _REQUEST_TABLES = (
 
 
 def _wrapped(
-    target: str, signature: str, *, hook: str, why: str, upstream: str, points: str
+    target: str, signature: str, *, hook: str, why: str, upstream: str, points: str = ""
 ) -> Seam:
     hook, always = f"sglang_gdn_cache.engine.{hook}", target.startswith(_ARGS)
     return Seam(Use.WRAPPED, target, signature, why, upstream, named(points), hook, always)
@@ -46,7 +46,6 @@ _OWN_CHECKPOINTS = "Let the cache own its checkpoints."
 _OWN_SLOTS = "Let the cache own a request's live slot."
 _META_INFO = "Let the cache add to a request's meta_info."
 _CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
-_SEGMENTS = "Runs a layer's scan in segments, to take snapshots at exact depths."
 _ANY_DEPTH = "Let a prefill take snapshots at any depths."
 _SESSIONS = "A streaming session's turns run on the tree, and leave it no slot to hold."
 _DECLINE_SESSIONS = "Let a cache decline to hand a request's memory to its session."
@@ -86,28 +85,25 @@ _WRAPPED = (
         points="state_slots_per_request",
     ),
     _wrapped(
-        f"{_GDN}.use_track_state_snapshot",
-        "(kernel)",
-        hook="scheduler.hooks:exact_snapshots",
-        why="Takes snapshots in fp32 where the kernel can, not rounded to bf16.",
-        upstream="Let a cache back end ask for fp32 snapshots.",
-        points="exact_state_snapshots",
-    ),
-    _wrapped(
         f"{_GDN}.GDNAttnBackend.forward_extend",
         "(self, layer, forward_batch, mixed_qkv, a, b, **kwargs)",
         hook="scheduler.snapshots:forward_extend",
-        why=_SEGMENTS,
+        why="Saves each snapshot's conv window, before the conv overwrites the row's own.",
         upstream=_ANY_DEPTH,
-        points="before_prefill_conv",
     ),
     _wrapped(
         f"{_GDN}.GDNKernelDispatcher.extend",
         "(self, q, k, v, g, beta, *, ssm_states, cache_indices, query_start_loc, **kwargs)",
-        hook="scheduler.snapshots:dispatch_extend",
-        why=_SEGMENTS,
+        hook="scheduler.snapshots:scan",
+        why="Takes each snapshot from the scan's chunk state below it to its exact token.",
         upstream=_ANY_DEPTH,
-        points="prefill_scan",
+    ),
+    _wrapped(
+        f"{_GDN}.GDNAttnBackend._fill_prefill_graph_metadata",
+        "(self, *, meta, forward_batch, cache_indices)",
+        hook="scheduler.snapshots:fill_graph",
+        why="Tells a prefill graph's layers which snapshots to take.",
+        upstream=_ANY_DEPTH,
     ),
     _wrapped(
         f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",

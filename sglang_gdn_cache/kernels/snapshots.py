@@ -1,0 +1,62 @@
+"""Takes a gated-delta-net layer's states at any tokens of a prefill, beside the layer's own scan.
+
+The scan returns the state at each chunk. A snapshot starts from the one below its token, and
+runs the plain recurrence in fp32 over the rest. The scan's inputs and outputs are only read.
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from . import torch_snapshots, triton_snapshots
+from .snapshot_table import Table
+
+
+def begin(table: Table, live: Tensor, inputs: Tensor, windows: Tensor, states: Tensor) -> None:
+    """Write each snapshot's conv window, and copy the state that one with a LIVE base starts from.
+
+    Call this before the layer's conv, with its `inputs` (token, channel) and each row's `live`
+    slot. `windows` (slot, channel, tap) and `states` (slot, head, V, K) are the layer's pools.
+    """
+    _kernels(states).begin(table, live, inputs, windows, states)
+
+
+def finish(
+    table: Table,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    chunk_states: Tensor | None,
+    states: Tensor,
+) -> None:
+    """Write each snapshot's state, after the layer's scan.
+
+    The inputs are the scan's, shaped (1, token, head, ...), with `k` not yet normalised.
+    `chunk_states` (1, chunk, head, V, K) may be None if every base is LIVE.
+    """
+    bases = states if chunk_states is None else chunk_states.contiguous()
+    _kernels(states).finish(table, k, v, g.contiguous(), beta.contiguous(), bases, states)
+
+
+def warm_up(windows: Tensor, states: Tensor, dtype: torch.dtype) -> None:
+    """Compile every variant that a model can need, and write nothing.
+
+    The pools are shaped (layer, slot, ...), and `dtype` is that of the model's activations.
+    Raises ValueError if the kernels cannot address a slot.
+    """
+    if not states[0, 0].is_contiguous():
+        raise ValueError(f"snapshots need contiguous states, not strides of {states.stride()}")
+    table = Table.empty(1, states.device)
+    x, gate = (states.new_empty((1, 1, 1, 1), dtype=each) for each in (dtype, torch.float32))
+    for layer_windows, layer_states in zip(windows, states, strict=True):
+        for live in table.slots, table.slots.int():
+            begin(table, live, x[0, 0], layer_windows, layer_states)
+        # Triton's chunk states have the activations' dtype, and FlashInfer's fp32 or the pool's.
+        for chunk_states in x, gate, None:
+            finish(table, x, x, gate, gate, chunk_states, layer_states)
+
+
+def _kernels(pool: Tensor) -> ModuleType:
+    return triton_snapshots if pool.is_cuda else torch_snapshots

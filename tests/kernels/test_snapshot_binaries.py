@@ -1,0 +1,91 @@
+"""The snapshot kernels, compiled for real GPUs by the calls that would launch them."""
+
+import pytest
+import torch
+
+from sglang_gdn_cache.kernels import snapshots, torch_snapshots, triton_snapshots
+from sglang_gdn_cache.kernels.snapshot_table import Grid, Table
+from tests.kernels.variants import (
+    ARCHITECTURES,
+    compile_only,
+    interpret_launches,
+    load_variant,
+    resources,
+)
+
+WIDTH = 128
+
+
+def pools(heads):
+    windows = torch.zeros(2, 3, 2 * heads * WIDTH, 3, dtype=torch.bfloat16)
+    return windows, torch.zeros(2, 3, heads, WIDTH, WIDTH)
+
+
+@pytest.fixture
+def compiling(tmp_path, monkeypatch):
+    def compiling(architecture, fault=None):
+        module = load_variant(tmp_path, interpret=False, fault=fault, of=triton_snapshots)
+        monkeypatch.setattr(snapshots, "_kernels", lambda _: module)
+        return compile_only(monkeypatch, architecture, module.begin_kernel, module.finish_kernel)
+
+    return compiling
+
+
+def forwards(windows, states):
+    """Every shape of input that a server's layer can be handed."""
+    channels, heads = windows.shape[2], states.shape[2]
+    for saves, offset, chunk_dtype in (1, 0, torch.bfloat16), (2, 1, torch.float32), (16, 3, None):
+        ends = [(0, depth + 1) for depth in range(saves)]
+        table = Table.of(Grid().entries([32], ends), torch.arange(saves + offset)[offset:])
+        x = torch.zeros(32, channels + offset, dtype=torch.bfloat16)[:, offset:]
+        live = torch.zeros(4, dtype=torch.int64 if offset else torch.int32)[offset:]
+        snapshots.begin(table, live, x, windows[1], states[1])
+        k, v = (part.view(1, 32, -1, WIDTH) for part in x.tensor_split(2, 1))
+        gate = torch.zeros(1, 32, heads)
+        chunk_states = chunk_dtype and torch.zeros(1, 1, *states.shape[2:], dtype=chunk_dtype)
+        snapshots.finish(table, k[:, :, : heads // 2], v, gate, gate, chunk_states, states[1])
+
+
+@pytest.mark.parametrize("heads", [6, 32])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_variant_spills_and_none_is_compiled_after_the_warm_up(
+    architecture, heads, compiling, tmp_path
+):
+    binaries = compiling(architecture)
+    snapshots.warm_up(*pools(heads), torch.bfloat16)
+    warmed = {binary.hash: binary for binary in binaries}
+    for binary in warmed.values():
+        used = resources(binary, tmp_path)
+        assert used["STACK"] == used["LOCAL"] == 0
+    forwards(*pools(heads))
+    assert {binary.hash for binary in binaries} == warmed.keys()
+
+
+def test_the_check_fails_when_triton_may_specialise(compiling):
+    binaries = compiling(90, fault=('"inputs", "token_stride"', '"inputs"'))
+    snapshots.warm_up(*pools(6), torch.bfloat16)
+    warmed = {binary.hash for binary in binaries}
+    forwards(*pools(6))
+    assert {binary.hash for binary in binaries} > warmed
+
+
+def far_snapshot(kernels):
+    """A snapshot whose slot lies past 2^31 elements in both pools. Untouched pages cost nothing."""
+    far, stride = 3, 1 << 30
+    windows, states = (
+        torch.empty(far * stride + 64, dtype=torch.float16).as_strided((far + 1, *shape), strides)
+        for shape, strides in (((8, 3), (stride, 3, 1)), ((1, 4, 4), (stride, 16, 4, 1)))
+    )
+    torch.manual_seed(0)
+    for pool in windows, states:
+        pool[2], pool[far] = torch.randn(pool.shape[1:]), torch.nan
+    table = Table.of(Grid().entries([4], [(0, 2)]), torch.tensor([far]))
+    x, gate = torch.randn(4, 8), torch.rand(1, 4, 1)
+    kernels.begin(table, torch.tensor([2], dtype=torch.int32), x, windows, states)
+    kernels.finish(table, *x.view(1, 4, 2, 4).split(1, 2), -gate, gate, states, states)
+    return windows[far].clone(), states[far].clone()
+
+
+def test_offsets_have_64_bits(monkeypatch):
+    interpret_launches(monkeypatch)
+    torch.testing.assert_close(far_snapshot(triton_snapshots), far_snapshot(torch_snapshots))
