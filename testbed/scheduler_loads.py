@@ -102,7 +102,8 @@ class Load:
             self._clock = lambda: calls
             sys.setprofile(profile)
         run(*args, **options)
-        sys.setprofile(None)
+        if self._in_calls:
+            sys.setprofile(None)
         each = [end - start for start, end in pairwise(self._stamps)]
         return Cost(sum(each), self.scheduler.forward_ct - steps, max(each))
 

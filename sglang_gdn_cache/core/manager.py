@@ -6,7 +6,7 @@ from sglang_gdn_cache.core.admission import Admission
 from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.eviction import Policy
 from sglang_gdn_cache.core.misses import Evidence
-from sglang_gdn_cache.core.placement import Placement
+from sglang_gdn_cache.core.placement import Place, Placement
 from sglang_gdn_cache.core.ports import Allocator, Device, Host, Tree
 from sglang_gdn_cache.core.reasons import Loss, Tier
 from sglang_gdn_cache.core.repeats import Repeats
@@ -98,7 +98,9 @@ class Manager:
             self._tree.catch_up(request)
             self.steps.finish(request, up_to, overran)
             # KV without a state serves no hit, but shows the next request what it shares.
-            self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
+            if not self.victims.is_extra(request, Place.REPLY):
+                self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
+            self.policy.answered()
 
     def release(self, request: Request) -> None:
         """`request` has finished, or was aborted or retracted."""

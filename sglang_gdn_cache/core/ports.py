@@ -1,6 +1,5 @@
 """What the core asks of the outside. `engine/scheduler/` answers for SGLang."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from sglang_gdn_cache.core.plan import Plan
@@ -35,20 +34,18 @@ class Tree(Protocol):
 
     def parent(self, node: Node) -> Node | None: ...
 
-    def path(self, node: Node) -> Sequence[tuple[Node, int]]:
-        """From below the root down to `node`: each node, and how many children it has."""
-
     def children(self, node: Node) -> int: ...
 
     def lacks_state(self, node: Node) -> bool:
         """False for the root, which needs none."""
 
-    def evict_leaf(self, node: Node) -> None: ...
+    def evict_leaf(self, node: Node) -> Node:
+        """Returns its parent."""
 
     def evict_a_state(self) -> None: ...
 
-    def drop_states_above(self, node: Node, keep: Sequence[Node]) -> None:
-        """Free the states of the unlocked ancestors with one child, except those of `keep`."""
+    def drop_state(self, node: Node, below: Node) -> None:
+        """Free the unlocked state of a node with one child. `below` is any of its descendants."""
 
 
 class Host(Protocol):

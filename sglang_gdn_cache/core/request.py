@@ -71,6 +71,7 @@ class Request:
     phase: Phase = Phase.WAITING
     prefill_end: int = 0
     points: list[Point] = field(default_factory=list)
+    restored: int = 0
     saved: int = 0
     """The depth of the deepest checkpoint on its path, pending ones included."""
     saved_for_hints: int = 0
@@ -96,7 +97,7 @@ class Request:
 
     def begin(self, restored: int, points: list[Point]) -> None:
         self.phase, self.prefill_end, self.points = Phase.PREFILLING, len(self.tokens), points
-        self.saved = self.launched_to = self.published_to = restored
+        self.restored = self.saved = self.launched_to = self.published_to = restored
 
     def prefix(self, depth: int) -> Prefix:
         """Its first `depth` tokens. Each token is read once, however many prefixes are named."""

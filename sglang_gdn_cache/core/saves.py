@@ -46,7 +46,9 @@ class Saves:
         if trace and (self.catalog.has(trace.prefix) or trace.prefix in self._under_way):
             request.saved = point.depth
             return self._skip(Skip.EXISTS if self.catalog.has(trace.prefix) else Skip.DUPLICATE)
-        if not self.victims.worth_saving(request, point.depth, point.place):
+        if self.victims.is_extra(request, point.place) or not self.victims.worth_saving(
+            request, point.depth, point.place
+        ):
             return self._skip(Skip.NOT_WORTH_IT, trace)
         slot_id = self.allocator.take()
         if slot_id is None and in_prompt and self.give_up_a_standby():
@@ -86,6 +88,9 @@ class Saves:
 
     def promote_last_state(self, request: Request, depth: int) -> None:
         """Publish a finished request's live slot, which needs no replacement."""
+        if self.victims.is_extra(request, Place.REPLY):
+            self._skip(Skip.NOT_WORTH_IT)
+            return
         live, request.live = request.live, None
         assert live is not None
         self.victims.worth_saving(request, depth, Place.REPLY)

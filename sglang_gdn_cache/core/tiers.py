@@ -37,8 +37,11 @@ class TieredVictims(Victims):
         """Have this much room on the host, if that is possible."""
         self._make_room(tokens, slots)
 
-    def prune(self, node: Node) -> None:
-        self.stateless.pop(node, None)
+    def unlocked(self, node: Node) -> None:
+        if self._tree.lacks_state(node):
+            self.stateless[node] = None
+
+    def _prune(self, node: Node, above: Checkpoint | None) -> None:
         if self._host.is_device_leaf(node) and self._tree.lacks_state(node):
             self._clear(node)
 
@@ -160,7 +163,3 @@ class TieredVictims(Victims):
 
     def _may_drop_leaf(self, checkpoint: Checkpoint) -> bool:
         return not checkpoint.children and self._may_leave_host(checkpoint)
-
-    def _note_if_stateless(self, node: Node) -> None:
-        if self._tree.lacks_state(node):
-            self.stateless[node] = None

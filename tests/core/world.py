@@ -94,7 +94,8 @@ class World:
         key = tuple(request.tokens[:depth])
         self._nodes += 1
         node = next((n for n in self.keys if self.keys[n] == key), self._nodes)
-        self.keys[node], self.at[request] = key, node
+        self.keys[node], self.at[request], left = key, node, self.at[request]
+        self.core.victims.unlocked(left)
         return node if self.held.setdefault(node, slot) == slot else None
 
     def lock(self, node):
@@ -102,6 +103,7 @@ class World:
 
     def unlock(self, node):
         self.locks[node] -= 1
+        self.core.victims.unlocked(node)
 
     def is_locked(self, node):
         return self.state_is_locked(node) or node in self.at.values()
@@ -114,25 +116,23 @@ class World:
         above = [n for n, other in self.keys.items() if other != key and key[: len(other)] == other]
         return max(above, key=lambda n: len(self.keys[n]), default=None)
 
-    def path(self, node):
-        children = sum(self.parent(n) == node for n in self.keys)
-        return [*self.path(self.parent(node)), (node, children)] if node else []
-
     def children(self, node):
-        return self.path(node)[-1][1]
+        return sum(self.parent(n) == node for n in self.keys)
 
     def lacks_state(self, node):
         return node != 0 and node not in self.held
 
     def evict_leaf(self, node):
+        parent = self.parent(node)
         if node in self.held:
             self.core.freed(self.held.pop(node))
         del self.keys[node]
+        return parent
 
-    def drop_states_above(self, node, keep):
-        for above, children in self.path(node)[:-1]:
-            if above in self.held and children == 1 and not (above in keep or self.locks[above]):
-                self.core.freed(self.held.pop(above))
+    def drop_state(self, node, below):
+        assert self.children(node) == 1 and not self.locks[node]
+        assert self.keys[below][: len(self.keys[node])] == self.keys[node] != self.keys[below]
+        self.core.freed(self.held.pop(node))
 
     # The allocator.
 

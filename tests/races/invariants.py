@@ -40,6 +40,8 @@ def check_books(scheduler):
 def check_checkpoints(cache, kv, states):
     """A node's checkpoint is the state after exactly the tokens on its path."""
     for entry in cache.manager.catalog.entries.values():
+        for node in cache.tree_core.collect_path_info([entry.node])[0]:
+            assert cache.tree.children(node.node_id) == node.num_children
         path = cache.path_device_indices(entry.node)
         if (
             states[int(cache.slots.indices[entry.slot.id])] != kv[int(path[-1])]

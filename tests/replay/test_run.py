@@ -123,7 +123,7 @@ def test_under_pressure_the_policy_mirrors_the_tree_and_no_kv_is_orphaned(
     (cache,) = caches
     assert all(c <= request.reusable for c, request in zip(outcome.cached, chat, strict=True))
     assert len(walks) < cache.manager.stats.evictions / 10
-    cache.tree_core.sanity_check([], [])
+    cache.sanity_check()
     victims = cache.manager.victims
     checkpoints = victims.policy.checkpoints
     assert len(checkpoints) == cache.mamba_evictable_size() > 0
@@ -133,6 +133,6 @@ def test_under_pressure_the_policy_mirrors_the_tree_and_no_kv_is_orphaned(
         parents = [checkpoints[n.node_id] for n in above if n.node_id in checkpoints]
         assert (checkpoint.depth, checkpoint.parent) == (node.path_end, [None, *parents][-1])
         needed |= {n.node_id: n.full_value_len for n in path}
-    while victims.stateless:
-        victims.prune(next(iter(victims.stateless)))
+        assert all(cache.tree.children(n.node_id) == n.num_children for n in path)
+    victims.evict(lambda: (bool(victims.stateless), False))
     assert cache.token_to_kv_pool_allocator.used == sum(needed.values())

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy
-from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
+from sglang_gdn_cache.core.eviction.reuse import DROUGHT, Claim, ReuseLog, Visit
 from sglang_gdn_cache.core.placement import Place
 
 _MAX_CLAIMS = 4
@@ -24,6 +24,11 @@ class Learned(Policy):
 
     def admit(self, visit: Visit, hit: int) -> None:
         self._log.admit(visit)
+        self.in_drought = self._log.unreturned >= DROUGHT
+
+    def answered(self) -> None:
+        self._log.unreturned += 1
+        self.in_drought = self._log.unreturned >= DROUGHT
 
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
         candidate = self._candidate(-1, depth, parent)
@@ -51,7 +56,9 @@ class Learned(Policy):
         claims = checkpoint.claims
         if is_leaf and checkpoint.children:
             claims = [claim for each in _with_sunk(checkpoint) for claim in each.claims]
-        return sum(map(self._log.rate, claims)) * self._density(checkpoint, is_leaf)
+        if is_leaf and claims and self._log.is_untaught(claims[0]):
+            return self._log.rate(*claims)  # A short chat among long one-offs lasts as they do.
+        return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
     def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
         claim = self._log.claim(visit, checkpoint.depth, place)
@@ -78,9 +85,8 @@ class Learned(Policy):
                 claim.holder = None
             checkpoint.claims = [own, *others[: _MAX_CLAIMS - 1]]
 
-    def _claim_changed(self, claim: Claim) -> None:
-        if claim.holder is not None:
-            self._rank(self.checkpoints[claim.holder])
+    def _claim_changed(self, holder: int) -> None:
+        self._rank(self.checkpoints[holder])
 
 
 def _with_sunk(leaf: Checkpoint) -> list[Checkpoint]:

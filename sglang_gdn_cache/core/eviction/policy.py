@@ -1,7 +1,6 @@
 """The checkpoints as a tree of their own, ranked by a score that subclasses define."""
 
-import heapq
-import itertools
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -16,16 +15,21 @@ class Checkpoint:
     parent: "Checkpoint | None" = None
     """The nearest checkpoint above: where a request restores if this one is gone."""
     children: "dict[int, Checkpoint]" = field(default_factory=dict)
-    opening: int | None = None
-    """Names its path's first tokens past the parent; None if they are no longer known."""
+    namespace: int = 0
+    opening: bytes = b""
+    """Its path's first tokens past the parent, up to WINDOW. Empty if they are no longer known."""
+    openings: list[tuple[int, bytes, int]] = field(default_factory=list)
+    """The namespace, opening and key of each child, in order."""
     weight: float = 1.0
     """Multiplies what a hit here is worth."""
     kept: bool = False
     """Whether it stays for as long as a checkpoint below it does."""
     stamp: float = 0.0
     claims: list[Claim] = field(default_factory=list)
-    ticket: int = 0
-    """Names the one heap entry that is current; 0 for none."""
+    rank: "tuple[list[_Entry], _Entry] | None" = None
+    """The ranking that it stands in, and its entry there."""
+    is_aside: bool = False
+    """Whether it is left out of the rankings, since it cannot leave for now."""
     owner: object = None
     on_host: bool = False
     """Whether its state has no slot on the device."""
@@ -40,6 +44,10 @@ class Checkpoint:
 
 
 _Entry = tuple[float, int, Checkpoint]
+"""A score, a ticket that breaks ties, and their owner."""
+_MOST_UNRANKED = 64
+_OPENING_BYTES = 8 * WINDOW
+_PAST_ANY_OPENING = b"\xff" * (_OPENING_BYTES + 1)
 
 
 class Policy:
@@ -49,6 +57,9 @@ class Policy:
     prefix, and is not offered as a victim while they stay. The device and the host each rank
     their own, and the device does not count children that have sunk to the host.
     """
+
+    in_drought = False
+    """Whether prompts have stopped coming back, so that a request needs only one save."""
 
     def __init__(self, state_tokens: float) -> None:
         """`state_tokens` is the KV that costs as much as one state."""
@@ -60,20 +71,23 @@ class Policy:
         self.host_state_tokens = state_tokens
         """The same on the host, whose pools have sizes of their own."""
         self._root = Checkpoint(-1, 0)
-        self._tickets = itertools.count(1)
+        self._tickets = 0
+        # Sorted lists, since a heap's stale entries must now and then be swept out all at once.
         self._leaves: list[_Entry] = []
         self._inner: list[_Entry] = []
         self._host_leaves: list[_Entry] = []
         self._host_inner: list[_Entry] = []
         self._unranked: dict[Checkpoint, None] = {}
-        """Those whose score has changed since the heaps were last read."""
-        self._by_opening: dict[tuple[Checkpoint, int | None], dict[int, Checkpoint]] = {}
+        """Those whose score has changed since the rankings were last read."""
 
     def admit(self, visit: Visit, hit: int) -> None:
         """A request starts, from node `hit`, which need not be a checkpoint."""
         if (checkpoint := self.checkpoints.get(hit)) is not None:
             checkpoint.stamp = self._now()
             self._rank(checkpoint)
+
+    def answered(self) -> None:
+        """A request has ended."""
 
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
         """Note a wanted save, granted or not, and return the score that it would have."""
@@ -90,24 +104,26 @@ class Policy:
     ) -> None:
         """A new checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
-        checkpoint.owner = visit.owner
+        checkpoint.owner, checkpoint.namespace = visit.owner, visit.namespace
         above = self._above(checkpoint)
         for child in [above.children[child_key] for child_key in below]:
-            self._move(child, checkpoint, None)
-        self._link(checkpoint, _opening(visit, above.depth, depth))
+            self._move(child, checkpoint, b"")
+        is_known = min(above.depth + WINDOW, depth) <= len(visit.tokens)
+        self._link(checkpoint, _opening(visit, above.depth, depth) if is_known else b"")
         self._added(checkpoint, visit, place)
         self._rank(checkpoint)
         self._rank(above)
+        if len(self._unranked) > _MOST_UNRANKED:  # Or the first eviction would rank them all.
+            self._rank_all()
 
     def remove(self, key: int) -> None:
         checkpoint = self.checkpoints.pop(key)
-        checkpoint.ticket = 0
+        _unrank(checkpoint)
         self._unranked.pop(checkpoint, None)
         above = self._above(checkpoint)
         self._unlink(checkpoint)
-        opening = checkpoint.opening if checkpoint.gain >= WINDOW else None
         for child in list(checkpoint.children.values()):
-            self._move(child, checkpoint.parent, opening)
+            self._move(child, checkpoint.parent, _joined(checkpoint.opening, child.opening))
         if not above.children and self.protects(checkpoint.owner):
             above.owner = checkpoint.owner
         self._removed(checkpoint)
@@ -124,9 +140,18 @@ class Policy:
             checkpoint.weight, checkpoint.kept = weight, kept
             self._rank(checkpoint)
 
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """Stop offering `checkpoint` as a victim, until it changes or is `reconsider`ed."""
+        checkpoint.is_aside = True
+        self._unranked[checkpoint] = None
+
+    def reconsider(self, key: int | None) -> None:
+        if key in self.checkpoints and (checkpoint := self.checkpoints[key]).is_aside:
+            self._rank(checkpoint)
+
     def clear(self) -> None:
         """Every checkpoint is gone. What has been learned stays."""
-        for index in (self.checkpoints, self._root.children, self._by_opening, self._unranked):
+        for index in (self.checkpoints, self._root.children, self._root.openings, self._unranked):
             index.clear()
         self._leaves, self._inner, self._host_leaves, self._host_inner = [], [], [], []
 
@@ -136,12 +161,14 @@ class Policy:
         A parent can have thousands. Few of them open alike, since a fork gets a checkpoint.
         """
         above = self._root if parent is None else self.checkpoints[parent]
+        openings, namespace = above.openings, visit.namespace
         opening = _opening(visit, above.depth, depth)
-        if opening is None or depth - above.depth < WINDOW:
-            groups = [above.children]
-        else:
-            groups = [self._by_opening.get((above, each), {}) for each in (None, opening)]
-        return [key for group in groups for key, child in group.items() if child.depth > depth]
+        found = []
+        # Those whose opening is unknown, and then those that start with this one.
+        for least, past in (b"", b"\0"), (opening or b"\0", opening + _PAST_ANY_OPENING):
+            start = bisect_left(openings, (namespace, least))
+            found += openings[start : bisect_left(openings, (namespace, past), start)]
+        return [key for _, _, key in found if above.children[key].depth > depth]
 
     def cheapest(
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
@@ -174,22 +201,26 @@ class Policy:
 
     def tend(self) -> None:
         """Do the work that was put off, now that no first token waits for it."""
-        self._rank_all()
+        if self._unranked:
+            self._rank_all()
 
     def _cheapest(
         self, leaves: list[_Entry], inner: list[_Entry], may_leave: Callable[[Checkpoint], bool]
     ) -> tuple[float, Checkpoint] | None:
-        def is_spare(leaf: Checkpoint) -> bool:
-            return not self.protects(leaf.owner) and may_leave(leaf)
-
         self._rank_all()
-        if self.rations() and (spare := _first(leaves, is_spare)):
-            return 0.0, spare[2]
-        found = [entry for entry in (_first(leaves, may_leave), _first(inner, may_leave)) if entry]
-        if not found:
-            return None
-        score, _, checkpoint = min(found)
-        return score, checkpoint
+        if self.rations():
+            for _, _, leaf in leaves:
+                if not self.protects(leaf.owner) and may_leave(leaf):
+                    return 0.0, leaf
+        best = None
+        for ranking in leaves, inner:
+            for entry in ranking:
+                if best is not None and best < entry:
+                    break
+                if may_leave(entry[2]):
+                    best = entry
+                    break
+        return None if best is None else (best[0], best[2])
 
     def _now(self) -> float:
         return 0.0
@@ -216,22 +247,20 @@ class Policy:
     def _above(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.parent or self._root
 
-    def _link(self, checkpoint: Checkpoint, opening: int | None) -> None:
+    def _link(self, checkpoint: Checkpoint, opening: bytes) -> None:
         above = self._above(checkpoint)
         checkpoint.opening = opening
         above.children[checkpoint.key] = checkpoint
         above.sunk_children += checkpoint.sunk
-        self._by_opening.setdefault((above, opening), {})[checkpoint.key] = checkpoint
+        insort(above.openings, (checkpoint.namespace, opening, checkpoint.key))
 
     def _unlink(self, checkpoint: Checkpoint) -> None:
         above = self._above(checkpoint)
-        group = self._by_opening[above, checkpoint.opening]
-        del above.children[checkpoint.key], group[checkpoint.key]
+        listed = checkpoint.namespace, checkpoint.opening, checkpoint.key
+        del above.children[checkpoint.key], above.openings[bisect_left(above.openings, listed)]
         above.sunk_children -= checkpoint.sunk
-        if not group:
-            del self._by_opening[above, checkpoint.opening]
 
-    def _move(self, child: Checkpoint, parent: Checkpoint | None, opening: int | None) -> None:
+    def _move(self, child: Checkpoint, parent: Checkpoint | None, opening: bytes) -> None:
         self._unlink(child)
         child.parent = parent
         self._link(child, opening)
@@ -241,27 +270,26 @@ class Policy:
         if checkpoint.on_host:
             self._settle(checkpoint)
         if checkpoint is not self._root:
-            self._unranked.pop(checkpoint, None)  # Ties go by this order.
+            checkpoint.is_aside = False
+            if checkpoint in self._unranked:
+                del self._unranked[checkpoint]  # Ties go by this order.
             self._unranked[checkpoint] = None
 
     def _rank_all(self) -> None:
         for checkpoint in self._unranked:
+            _unrank(checkpoint)
             branches = len(checkpoint.children)
             if checkpoint.on_host:
-                heap = self._host_inner if branches else self._host_leaves
+                ranking = self._host_inner if branches else self._host_leaves
             else:
                 branches -= checkpoint.sunk_children
-                heap = self._inner if branches else self._leaves
-            if branches > (0 if checkpoint.kept else 1):
-                checkpoint.ticket = 0
-                continue
-            checkpoint.ticket = next(self._tickets)
-            score = self._score(checkpoint, not branches)
-            heapq.heappush(heap, (score, checkpoint.ticket, checkpoint))
-        self._unranked.clear()
-        for heap in self._inner, self._leaves, self._host_inner, self._host_leaves:
-            if len(heap) > 4 * len(self.checkpoints) + 64:
-                heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].ticket)
+                ranking = self._inner if branches else self._leaves
+            if not checkpoint.is_aside and branches <= (0 if checkpoint.kept else 1):
+                self._tickets += 1
+                entry = self._score(checkpoint, not branches), self._tickets, checkpoint
+                insort(ranking, entry)
+                checkpoint.rank = ranking, entry
+        self._unranked = {}
 
     def _settle(self, checkpoint: Checkpoint) -> None:
         """Bring `sunk` up to date, up to the checkpoint on the device whose KV this one needs."""
@@ -280,25 +308,21 @@ class Policy:
             self._rank(above)
 
 
-def _opening(visit: Visit, start: int, depth: int) -> int | None:
-    end = min(start + WINDOW, depth)
-    return visit.fingerprint(end) if end <= len(visit.tokens) else None
+def _opening(visit: Visit, start: int, depth: int) -> bytes:
+    return visit.tokens[start : min(start + WINDOW, depth)].tobytes()
 
 
-def _first(heap: list[_Entry], may_leave: Callable[[Checkpoint], bool]) -> _Entry | None:
-    held = []
-    while heap:
-        _, ticket, checkpoint = heap[0]
-        if ticket != checkpoint.ticket:
-            heapq.heappop(heap)
-        elif may_leave(checkpoint):
-            break
-        else:
-            held.append(heapq.heappop(heap))
-    first = heap[0] if heap else None
-    for entry in held:
-        heapq.heappush(heap, entry)
-    return first
+def _joined(upper: bytes, lower: bytes) -> bytes:
+    """The opening of a checkpoint once its parent, which opened with `upper`, is gone."""
+    if len(upper) == _OPENING_BYTES:
+        return upper
+    return (upper + lower)[:_OPENING_BYTES] if upper and lower else b""
+
+
+def _unrank(checkpoint: Checkpoint) -> None:
+    if checkpoint.rank is not None:
+        (ranking, entry), checkpoint.rank = checkpoint.rank, None
+        del ranking[bisect_left(ranking, entry)]
 
 
 class Lru(Policy):

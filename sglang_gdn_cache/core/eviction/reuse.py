@@ -19,6 +19,8 @@ WINDOW = 64
 _CELL, _BLOCK = 256, 4096
 # Claims are aged for this many ticks at once: where there is time, and in any case.
 _AGING_TICKS, _MOST_TICKS_BEHIND = 8, 16
+DROUGHT = 128
+"""After this many answers in a row with no claim's first reuse, prompts are taken for one-offs."""
 _ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
 
 
@@ -69,11 +71,13 @@ class Claim:
 
 
 class ReuseLog:
-    def __init__(self, on_change: Callable[[Claim], None]) -> None:
-        """`on_change` is told of each claim whose rate has changed."""
+    def __init__(self, on_change: Callable[[int], None]) -> None:
+        """`on_change` is given the holder of each claim whose rate has changed."""
         self._on_change = on_change
         self._survival = Survival()
         self._clock = self._aged = 0
+        self.unreturned = 0
+        """The requests that have ended since a claim was last reused for the first time."""
         self._claims: OrderedDict[int, Claim] = OrderedDict()
         # The depths worth a look-up, by the prefix at the round depth before them.
         self._cells: dict[int, dict[int, int]] = {}
@@ -82,8 +86,16 @@ class ReuseLog:
         # Claims reach each age in the order of their birth, so aging needs no scan.
         self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES]
 
-    def rate(self, claim: Claim) -> float:
-        return self._survival.rate(claim.cohort, claim.age)
+    def rate(self, *claims: Claim) -> float:
+        """The reuses for each tick held that all of `claims` promise."""
+        total = 0.0
+        for claim in claims:
+            cohort, age = claim.cohort, claim.age
+            total += cohort.rates[age] if age in cohort.rates else self._survival.rate(cohort, age)
+        return total
+
+    def is_untaught(self, claim: Claim) -> bool:
+        return claim.cohort is self._survival.untaught
 
     def chance(self, claim: Claim) -> float:
         return self._survival.chance(claim.cohort, claim.age)
@@ -102,6 +114,8 @@ class ReuseLog:
             visit.turn = claim.turn + 1
         claim.cohort.leave(claim.age, reused=True)
         claim.uses += 1
+        if claim.uses == 1:
+            self.unreturned = 0
         if claim.uses == 1 and claim.place in _ENDS_A_TURN:
             self._supersede(claim)
         else:
@@ -118,7 +132,9 @@ class ReuseLog:
         claim = self._claims.get(name)
         if claim is not None and (claim.uses or claim.born >= visit.tick):
             return claim
-        cohort = self._survival.cohort(_features(visit, place))
+        # One-offs would teach that nothing is worth keeping, and the next chats would miss.
+        survival, is_one_off = self._survival, self.unreturned >= DROUGHT and place is Place.PROMPT
+        cohort = survival.untaught if is_one_off else survival.cohort(_features(visit, place))
         if claim is None:
             cell = visit.fingerprint(depth // _CELL * _CELL)
             block = visit.fingerprint(depth // _BLOCK * _BLOCK)
@@ -151,7 +167,8 @@ class ReuseLog:
             del self._blocks[claim.block]
         claim.cohort.leave(claim.age, reused=False)
         claim.life, claim.age, claim.endings = 0, len(AGES) - 1, None
-        self._on_change(claim)
+        if claim.holder is not None:
+            self._on_change(claim.holder)
 
     def _supersede(self, used: Claim) -> None:
         """The conversation has moved on, and its new turn will leave deeper checkpoints."""
@@ -180,7 +197,8 @@ class ReuseLog:
         cohort.enter()
         self._claims.move_to_end(claim.name)
         self._aging[0].append((self._clock, claim.life, claim))
-        self._on_change(claim)
+        if claim.holder is not None:
+            self._on_change(claim.holder)
 
     def age(self) -> None:
         """Bring every claim's age up to the clock, if enough ticks have passed."""
@@ -194,7 +212,8 @@ class ReuseLog:
                     claim.cohort.survive(age)
                     claim.age = age + 1
                     self._aging[age + 1].append(entry)
-                    self._on_change(claim)
+                    if claim.holder is not None:
+                        self._on_change(claim.holder)
 
 
 def _octave(count: int, most: int) -> int:

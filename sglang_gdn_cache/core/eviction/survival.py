@@ -15,6 +15,7 @@ _TRUST_AGE = 32.0
 # Counts are scaled down to this many, so that old traffic fades.
 _MEMORY = 4096
 # The chance of reuse at each age before any is seen. Ages widen, so this alone ranks by recency.
+_PRIOR = 0.05
 _PRIORS: dict[Hashable, float] = {
     Place.CHUNK: 0.01,
     Place.HINT: 0.25,
@@ -35,6 +36,7 @@ class Cohort:
         self.waiting = [0] * len(AGES)
         self.hazards: list[float] = []
         self.rates: dict[int, float] = {}
+        """By age, as far as `Survival.rate` has been asked since the counts were last due a fit."""
         self.fitted = -1
 
     def enter(self) -> None:
@@ -57,28 +59,34 @@ class Survival:
     def __init__(self) -> None:
         self._cohorts: dict[tuple, Cohort] = {}
         self._ticks = 0
+        self.untaught = Cohort(None, _PRIOR)
+        """Counts nothing, and so always ranks its claims by recency."""
+        self.untaught.line = []
 
     def tick(self) -> None:
         self._ticks += 1
+        if not self._ticks % _REFIT_TICKS:
+            for cohort in self._cohorts.values():
+                cohort.rates = {}
 
     def cohort(self, features: tuple[Hashable, ...]) -> Cohort:
         if (cohort := self._cohorts.get(features)) is None:
             parent = self.cohort(features[:-1]) if len(features) > 1 else None
-            cohort = self._cohorts[features] = Cohort(parent, _PRIORS.get(features[0], 0.05))
+            cohort = self._cohorts[features] = Cohort(parent, _PRIORS.get(features[0], _PRIOR))
         return cohort
 
     def rate(self, cohort: Cohort, age: int) -> float:
         """Reuses per tick held, if a claim of this age is kept for the best length of time."""
-        hazards = self._fit(cohort)
-        if (best := cohort.rates.get(age)) is None:
+        if age not in cohort.rates:
             best, reuses, ticks, alive = 0.0, 0.0, 0.0, 1.0
-            for hazard, width in zip(hazards[age:], _WIDTHS[age:], strict=True):
+            for hazard, width in zip(self._fit(cohort)[age:], _WIDTHS[age:], strict=True):
                 reuses += alive * hazard
                 ticks += alive * (1 - hazard / 2) * width
                 alive *= 1 - hazard
-                best = max(best, reuses / ticks)
+                if reuses > best * ticks:
+                    best = reuses / ticks
             cohort.rates[age] = best
-        return best
+        return cohort.rates[age]
 
     def chance(self, cohort: Cohort, age: int) -> float:
         """That a claim of this age is ever reused."""
@@ -89,7 +97,7 @@ class Survival:
         epoch = self._ticks // _REFIT_TICKS
         if cohort.fitted == epoch:
             return cohort.hazards
-        cohort.fitted, cohort.rates = epoch, {}
+        cohort.fitted = epoch
         for age, (reused, passed) in enumerate(zip(cohort.reused, cohort.passed, strict=True)):
             if reused + passed > _MEMORY:
                 keep = _MEMORY / (reused + passed)

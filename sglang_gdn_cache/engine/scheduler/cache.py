@@ -35,6 +35,8 @@ from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.sessions import TreeSessions
 from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
+from sglang_gdn_cache.engine.scheduler.tiers.tree import TieredTree
+from sglang_gdn_cache.engine.scheduler.tiers.tree_core import TieredTreeCore
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
 from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.shapes import (
@@ -71,7 +73,7 @@ class GdnRadixCache(TieredCache):
         self.states = StateDevice(
             self, self.requests, self.slots, self.placement_class is Placement
         )
-        self.tree = RadixTree(
+        self.tree = (TieredTree if isinstance(self.tree_core, TieredTreeCore) else RadixTree)(
             self,
             self.requests,
             self.slots,
@@ -263,8 +265,11 @@ class GdnRadixCache(TieredCache):
         return meta_info_of(req)
 
     def _freed(self, slot: SlotId) -> None:
+        node = self.manager.ledger.slots[slot].node
+        assert node is not None
+        self.tree.guards.lifted.pop(node, None)
         if self.states.transfers is not None:
-            self.states.transfers.state_freed(self.manager.ledger.slots[slot].node)
+            self.states.transfers.state_freed(node)
         self.manager.freed(slot)
 
     def _own_the_checkpoints(self) -> None:

@@ -34,7 +34,9 @@ class EvictingCache(HookedCache):
 
     def evict_leaf(self, node_id: int, tracker: Tracker) -> object:
         parent = self.tree.parent(node_id)
+        assert parent is not None
         backup = super().evict_leaf(node_id, tracker)
+        self.tree.leaf_left(node_id, parent)
         self.manager.victims.leaf_left(node_id, parent)
         return backup
 
@@ -42,7 +44,22 @@ class EvictingCache(HookedCache):
         self.tree.tracker = tracker
         done = self.manager.victims.evict(lambda: (lacks(KV), lacks(STATE)))
         self.tree.tracker = defaultdict(int)
+        # Running requests may hold all the KV of long chats, whose many states then stay guarded.
+        if not done and (lacks(STATE) or self.full_evictable_size()):
+            self.tree.guards.lift_all()
         return done
+
+    def mamba_evictable_size(self, include_pinned: bool = True) -> int:
+        return super().mamba_evictable_size(include_pinned) + self.tree.only_guarded()
+
+    def mamba_protected_size(self) -> int:
+        return super().mamba_protected_size() - self.tree.only_guarded()
+
+    def sanity_check(self) -> None:
+        """SGLang's check takes a lock on a state alone for a fault."""
+        self.tree.guards.lift_all()
+        super().sanity_check()
+        self.tree.guards.restore()
 
     def _evict_leaf_unseen(self, node: int, tracker: Tracker) -> object:
         """For the core, which knows what it evicts."""

@@ -1,6 +1,6 @@
 """The tree port, over SGLang's radix tree, and the state component's part in inserts and frees."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +10,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Node, SlotId, StateError
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
+from sglang_gdn_cache.engine.scheduler.guards import Guards
 from sglang_gdn_cache.engine.scheduler.hooked import HookedCache
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import (
@@ -46,11 +47,14 @@ class RadixTree:
         self._accepted = False
         self._receipts: dict[Node, object] = {}
         # The tree core does not say which nodes are locked, so every lock is counted here too.
-        self._kv_locks: Counter[Node] = Counter()
-        self._state_locks: Counter[Node] = Counter()
+        self._kv_locks: dict[Node, int] = {}
+        self._state_locks: dict[Node, int] = {}
+        self._children: dict[Node, int] = {}
+        """The core would build a whole path to say. A node not listed was split off, and has one."""
+        self.guards = Guards(self._core)
 
     def clear(self) -> None:
-        for each in self._receipts, self._kv_locks, self._state_locks:
+        for each in self._receipts, self._kv_locks, self._state_locks, self._children, self.guards:
             each.clear()
 
     def node_of(self, request: Request) -> Node:
@@ -63,7 +67,7 @@ class RadixTree:
 
     def insert(self, request: Request, depth: int, slot: SlotId) -> Node | None:
         req = self._requests.running[request]
-        self._offered, self._accepted = (self._allocator.indices[slot], depth), False
+        self._offered = self._allocator.indices[slot], depth
         self._insert_tokens(req, depth)
         return req.last_node if self._accepted else None
 
@@ -85,6 +89,11 @@ class RadixTree:
             else:
                 locks.pop(node, None)
 
+    def only_guarded(self) -> int:
+        """How many states the core counts as protected, although they may be evicted."""
+        held = self.guards.held
+        return len(held) - len(held.keys() & self._state_locks.keys())
+
     def is_locked(self, node: Node) -> bool:
         return node in self._kv_locks
 
@@ -94,31 +103,33 @@ class RadixTree:
     def parent(self, node: Node) -> Node | None:
         return self._core.get_parent_node_id(node)
 
-    def path(self, node: Node) -> Sequence[tuple[Node, int]]:
-        return [
-            (each.node_id, each.num_children) for each in self._core.collect_path_info([node])[0]
-        ]
-
     def children(self, node: Node) -> int:
-        return self._core.collect_path_info([node])[0][-1].num_children
+        return self._children.get(node, 1)
 
     def lacks_state(self, node: Node) -> bool:
         return self._core.get_component_device_value(
             node, STATE
         ) is None and not self._cache.is_root(node)
 
-    def evict_leaf(self, node: Node) -> None:
+    def evict_leaf(self, node: Node) -> Node:
+        parent = self._core.get_parent_node_id(node)
+        assert parent is not None
+        self.guards.lift(node)
         self._evict_leaf(node, self.tracker)
+        self.leaf_left(node, parent)
+        return parent
+
+    def leaf_left(self, node: Node, parent: Node) -> None:
+        del self._children[node]
+        self._children[parent] = self._children.get(parent, 1) - 1
 
     def evict_a_state(self) -> None:
         self._cache.evict(EvictParams(mamba_num=1))
 
-    def drop_states_above(self, node: Node, keep: Sequence[Node]) -> None:
-        core = self._core
-        held = [(kept, core.inc_lock_ref(kept, (KV,)).to_dec_params()) for kept in keep]
-        self.tracker[STATE] += self._cache.trim_path(node)
-        for kept, receipt in held:
-            core.dec_lock_ref(kept, receipt)
+    def drop_state(self, node: Node, below: Node) -> None:
+        self.guards.restore()
+        self.guards.lift(node)
+        self.tracker[STATE] += self._cache.trim_path(below)
 
     def prepare_for_caching_req(
         self, req: Req, insert_params: InsertParams, token_ids_len: int, is_finished: bool
@@ -139,13 +150,21 @@ class RadixTree:
         insert_result: InsertResult | None = None,
         insert_params: InsertParams | None = None,
     ) -> None:
-        self._accepted = insert_result is not None and not insert_result.mamba_exist
+        if insert_result is not None and insert_params is not None:
+            self._accepted = self._offered is not None and not insert_result.mamba_exist
+            self._inserted(req.last_node, is_new=insert_result.prefix_len < len(insert_params.key))
 
     def freed_by_tree(self, index: torch.Tensor) -> None:
         self._freed(self._allocator.id_of(index))
 
+    def _inserted(self, node: Node, is_new: bool) -> None:
+        if is_new and (parent := self._core.get_parent_node_id(node)) is not None:
+            self._children[node], self._children[parent] = 0, self._children.get(parent, 1) + 1
+        if self._accepted:
+            self.guards.add(node)
+
     def _insert_tokens(self, req: Req, depth: int) -> None:
-        self.inserting = True
+        self.inserting, self._accepted = True, False
         try:
             self._insert(req, up_to=depth)
         finally:

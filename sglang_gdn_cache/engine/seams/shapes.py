@@ -5,7 +5,7 @@ mypy holds our code to these, and `check` holds SGLang to them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -209,6 +209,7 @@ class MatchResult(Protocol):
 
 @shape_of("mem_cache.base_prefix_cache.InsertParams")
 class InsertParams(Protocol):
+    key: Sized
     mamba_value: Tensor | None
     allow_missing_mamba: bool
 
@@ -216,6 +217,7 @@ class InsertParams(Protocol):
 @shape_of("mem_cache.base_prefix_cache.InsertResult")
 class InsertResult(Protocol):
     mamba_exist: bool
+    prefix_len: int
 
 
 @shape_of("mem_cache.base_prefix_cache.DecLockRefParams")
@@ -315,7 +317,9 @@ class TreeCache(RankGroups, Protocol):
     def dec_lock_ref(self, node_id: int, params: Receipt, skip_swa: bool = False) -> object: ...
     def evict(self, params: object) -> object: ...
     def evict_for_alloc(self, demand: object) -> object: ...
-    def mamba_evictable_size(self) -> int: ...
+    def sanity_check(self) -> None: ...
+    def full_evictable_size(self) -> int: ...
+    def mamba_evictable_size(self, include_pinned: bool = True) -> int: ...
     def mamba_protected_size(self) -> int: ...
     def _pool_available(self, component_type: Component) -> int: ...
     def _apply_cache_action(self, action: object) -> None: ...

@@ -46,6 +46,7 @@ _OWN_CHECKPOINTS = "Let the cache own its checkpoints."
 _OWN_SLOTS = "Let the cache own a request's live slot."
 _META_INFO = "Let the cache add to a request's meta_info."
 _CHOOSE_VICTIMS = "Let a policy outside the tree core choose victims."
+_DROP_BY_NAME = "Let the tree core drop the state of a named node."
 _ANY_DEPTH = "Let a prefill take snapshots at any depths."
 _SESSIONS = "A streaming session's turns run on the tree, and leave it no slot to hold."
 _DECLINE_SESSIONS = "Let a cache decline to hand a request's memory to its session."
@@ -272,7 +273,7 @@ _ON_STOCK_ONLY = (
             )
         },
         why="With a cap of zero, the only way to drop an inner node's state.",
-        upstream="Let the tree core drop the state of a named node.",
+        upstream=_DROP_BY_NAME,
         points="trim_path",
     ),
     *_members(
@@ -370,6 +371,17 @@ _ON_BOTH_ROUTES = (
         },
         why="Our policy follows locks, which the tree core does not show.",
         upstream="Let the tree core say which nodes are locked.",
+    ),
+    *_members(
+        Use.OVERRIDDEN,
+        _CACHE,
+        {
+            "mamba_evictable_size": "(self, include_pinned=True)",
+            "mamba_protected_size": "(self)",
+            "sanity_check": "(self)",
+        },
+        why="Hides the standing locks that keep a path's other states when one is dropped.",
+        upstream=_DROP_BY_NAME,
     ),
     *_members(
         Use.WRITTEN,

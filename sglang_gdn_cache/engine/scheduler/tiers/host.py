@@ -126,7 +126,10 @@ class HostTier:
                 self._prune(each)
 
     def drop_kv_copies(self, tokens: int, spared: Node | None) -> bool:
-        path = set() if spared is None else {node for node, _ in self._tree.path(spared)}
+        path = set()
+        while spared is not None:
+            path.add(spared)
+            spared = self._tree.parent(spared)
         before = self.free_tokens
         for copy in self._core.kv_copies():
             if copy.id not in path:
