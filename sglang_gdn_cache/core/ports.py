@@ -117,17 +117,13 @@ class Allocator(Protocol):
     """The pool of state slots."""
 
     @property
-    def shares_memory(self) -> bool:
-        """Whether evicting KV makes room for a slot."""
-
-    @property
     def state_tokens(self) -> float:
         """A state's price in tokens of KV: by bytes in one memory, by scarcity in two pools."""
 
     def has_room(self) -> bool: ...
 
     def take(self) -> SlotId | None:
-        """A slot, for which a checkpoint is evicted if need be. None if that fails too."""
+        """A free slot, or else that of an evicted checkpoint. It never waits for the device."""
 
     def bound_to(self, request: Request) -> SlotId:
         """The slot that came with the request's place in the batch."""

@@ -53,8 +53,6 @@ class Victims:
             return True
         if place is Place.PROMPT and self.policy.in_drought:
             return True
-        if self.stateless and self._allocator.shares_memory:
-            return True
         if self._favours.is_crowded(request):
             return True
         return self._outranks_a_victim(score)

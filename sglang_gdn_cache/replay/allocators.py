@@ -137,6 +137,9 @@ class SharedBudget(CountedTokens):
 
     fits_after_frees = units_fit
 
+    def state_slots_fit_in_place(self, count: int) -> bool:
+        return self.units_fit({_STATE: count})
+
     def ensure_capacity(self, demand: Any) -> bool:
         return self.units_fit(self.page_demands(demand))
 

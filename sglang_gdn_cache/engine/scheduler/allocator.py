@@ -3,7 +3,7 @@
 from typing import cast
 
 import torch
-from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import SlotId, StateError
@@ -22,18 +22,15 @@ class PoolAllocator:
         self._cache, self._requests = cache, requests
         self._pools = cache.token_to_kv_pool_allocator
         self._slots = self._pools.state_slots
+        self.shares_memory = self._pools.pools_share_memory
         # Pipeline stages hold different layers, yet must weigh their checkpoints alike.
         self.size = int(ranks.first(self._slots.size))
         self.kv_tokens = int(ranks.first(self._pools.size))
         self.state_tokens = ranks.first(self._own_state_tokens())
-        # Evictions are cheaper together, and this leaves at most 0.4% of the pool idle.
-        self._evicted_at_once = max(1, min(self.size // 256, 16))
+        self._recycled: list[SlotId] | None = None
+        """While `take` evicts, the slots that are let go, which then bypass the pool."""
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
-
-    @property
-    def shares_memory(self) -> bool:
-        return self._pools.pools_share_memory
 
     def _own_state_tokens(self) -> float:
         if not self.shares_memory:
@@ -51,14 +48,20 @@ class PoolAllocator:
         return slot
 
     def has_room(self) -> bool:
+        """Room that unified memory must compact for is none, since that waits for the device."""
+        if self.shares_memory:
+            return cast(UnifiedAllocator, self._pools).state_slots_fit_in_place(1)
         return self._slots.slots_fit(1)
 
     def take(self) -> SlotId | None:
-        index = self._slots.alloc(1)
-        if index is None:
-            self._cache.evict_for_alloc(KVDemand(state_slots=self._evicted_at_once))
-            index = self._slots.alloc(1)
-        return None if index is None else self.id_of(index)
+        if self.has_room() and (index := self._slots.alloc(1)) is not None:
+            return self.id_of(index)
+        self._recycled = recycled = list[SlotId]()
+        self._cache.evict(EvictParams(mamba_num=1))
+        self._recycled = None
+        for spare in recycled[1:]:
+            self.give_back(spare)
+        return recycled[0] if recycled else None
 
     def bound_to(self, request: Request) -> SlotId:
         index = self._requests.running[request].kv.mamba_pool_idx
@@ -67,4 +70,7 @@ class PoolAllocator:
         return self.id_of(index)
 
     def give_back(self, slot: SlotId) -> None:
-        self._slots.free(self.indices.pop(slot))
+        if self._recycled is None:
+            self._slots.free(self.indices.pop(slot))
+        else:
+            self._recycled.append(slot)
