@@ -22,6 +22,8 @@ class Admission:
 
     def cut(self, request: Request, start: int, end: int) -> int | None:
         """Where a forward of `request` over [start, end) should stop instead, if anywhere."""
+        if not self._placement.cuts:
+            return None
         waiting = request.phase is Phase.WAITING
         points = self.points(request, start) if waiting else request.points
         return self._placement.cut(points, start, end)

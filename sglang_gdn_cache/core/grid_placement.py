@@ -10,6 +10,8 @@ from sglang_gdn_cache.core.placement import RANK, Place, Placement, Point, Promp
 
 
 class GridPlacement(Placement):
+    cuts = True
+
     def points(self, prompt: Prompt) -> list[Point]:
         wanted = [
             (depth // self.page * self.page, place)

@@ -1,5 +1,6 @@
 """Small records of checkpoints that were evicted or never saved, so that a miss has a reason."""
 
+from bisect import bisect_right, insort
 from collections import OrderedDict
 
 from sglang_gdn_cache.core.prefix import Namespace, fingerprint
@@ -18,18 +19,24 @@ def trace_of(request: Request, depth: int) -> Trace:
 class Evidence:
     """Records are shelved by the tokens at a round depth just before their own.
 
-    A prompt has a few round depths per doubling of its length, so a look-up visits a few
-    dozen shelves however many records there are.
+    A prompt has a few round depths per doubling of its length, so a look-up visits at most a
+    few dozen shelves however many records there are.
     """
 
     def __init__(self, shelves: int = 32768) -> None:
         self._capacity = shelves
         self._shelves: OrderedDict[tuple[Namespace, int], dict[Trace, Loss]] = OrderedDict()
+        self._anchors: list[int] = []
+        """The round depths that have had a shelf, in order."""
 
     def record(self, trace: Trace, reason: Reason, tier: Tier | None = None) -> None:
-        shelf = self._shelves.setdefault(trace.shelf, {})
-        self._shelves.move_to_end(trace.shelf)
-        shelf.pop(trace, None)
+        if (shelf := self._shelves.get(trace.shelf)) is None:
+            shelf = self._shelves[trace.shelf] = {}
+            if (anchor := _anchor(trace.prefix.depth)) not in self._anchors:
+                insort(self._anchors, anchor)
+        else:
+            self._shelves.move_to_end(trace.shelf)
+            shelf.pop(trace, None)
         shelf[trace] = Loss(trace.prefix.depth, reason, tier)
         if len(shelf) > _PER_SHELF:
             del shelf[next(iter(shelf))]
@@ -38,9 +45,10 @@ class Evidence:
 
     def deepest(self, request: Request, restored: int, limit: int) -> Loss | None:
         """The deepest record on the request's path that is past `restored` and within `limit`."""
-        top = limit if self._shelves else 0
-        while top > restored:
-            anchor = _anchor(top)
+        shallowest = _anchor(restored + 1)
+        for anchor in reversed(self._anchors[: bisect_right(self._anchors, limit)]):
+            if anchor < shallowest:
+                break
             if shelf := self._shelves.get(_shelf(request, anchor)):
                 for trace in sorted(shelf, key=lambda t: -t.prefix.depth):
                     depth = trace.prefix.depth
@@ -50,7 +58,6 @@ class Evidence:
                         and request.prefix(depth) == trace.prefix
                     ):
                         return shelf[trace]
-            top = anchor - 1
         return None
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 
 class Place(StrEnum):
@@ -71,6 +71,8 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    cuts: ClassVar[bool] = False
+    """Whether a forward ever stops early for a save."""
     page: int = 1
     snapshot_interval: int = 64
     tail_tokens: int = 16

@@ -151,6 +151,14 @@ class Tiers:
                 found[node.id] = state.value is None
         assert found == {node: entry.tier is not Tier.DEVICE for node, entry in entries.items()}
         assert found == {node: each.on_host for node, each in checkpoints.items()}
+        core = self.cache.tree_core
+        for node in nodes:
+            state, busy = node.component_data[STATE], node.component_data[KV].lock_ref
+            is_copy = state.value is not None and state.host_value is not None
+            assert is_copy == (node in core._state_copies) or (is_copy and busy)
+            if node in core.evictable_host_leaves and node.id not in found:
+                assert node in core.bare_leaves
+        assert set(nodes) >= {*core.bare_leaves, *core._state_copies}
         for each in checkpoints.values():
             sunk = [child.sunk for child in each.children.values()]
             assert (each.sunk_children, each.sunk) == (sum(sunk), each.on_host and all(sunk))

@@ -44,7 +44,8 @@ class Visit:
 
     def fingerprint(self, depth: int) -> int:
         """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        return fingerprint(self.tokens, max(0, depth - WINDOW), depth, self.namespace)
+        start = depth - WINDOW if depth > WINDOW else 0
+        return fingerprint(self.tokens, start, depth, self.namespace)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,6 +8,7 @@ from typing import Protocol
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.hooked import HookedAdder
 from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.requests import Requests
@@ -18,6 +19,7 @@ class _Cache(Protocol):
     manager: Manager
     requests: Requests
     overload: Overload
+    slots: PoolAllocator
 
     def admit(self, req: Req, take_over: bool) -> None: ...
     def mamba_evictable_size(self) -> int: ...
@@ -89,9 +91,11 @@ class GdnPrefillAdder(HookedAdder):
 
     def _reclaim_standbys(self, req: Req) -> None:
         """SGLang's budget sees free and evictable slots, and a standby is neither."""
-        saves = self.tree_cache.manager.saves
-        if saves.standbys:
-            needed = self.state_slots_needed(req, include_host_hit=True)
+        cache = self.tree_cache
+        saves = cache.manager.saves
+        needed = self.state_slots_needed(req, include_host_hit=True) if saves.standbys else 0
+        # Locking the match takes at most one slot from the budget, and in unified memory its KV.
+        if needed and (cache.slots.shares_memory or not self.memory_budget.state_slots_fit(needed + 1)):
             with self._match_locked(req):
                 while not self.memory_budget.state_slots_fit(needed) and saves.give_up_a_standby():
                     pass

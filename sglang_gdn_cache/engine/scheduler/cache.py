@@ -156,8 +156,9 @@ class GdnRadixCache(TieredCache):
             loaded = bool(depth) and hit is None
             report = self.manager.explain(request, depth, loaded, left_below)
             vars(req)["gdn_report"] = report.as_json()
-        held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
-        self.unlock(held)
+        if depth:
+            held, req.lock = req.lock, self.lock(req.last_node, (STATE,))
+            self.unlock(held)
         self.manager.admit(request, depth, hit, take_over)
         self.overload.admitted(req)
         if take_over and request.live is not None:

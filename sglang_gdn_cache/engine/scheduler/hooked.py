@@ -59,7 +59,7 @@ class HookedAdder(PrefillAdder):
             return verdict
         # Only now has SGLang dropped the lock that it holds on the match while it decides.
         self.on_admitted(req)
-        return self.budget_state()
+        return verdict if verdict is AddReqResult.CONTINUE else self.budget_state()
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         return not self.expects_free_slots() and super().batch_is_full_after_rejection(req)

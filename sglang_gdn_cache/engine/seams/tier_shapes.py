@@ -49,11 +49,6 @@ class TreeNode(Protocol):
     write_through_pending_id: int | None
 
 
-@shape_of(f"{_CORE}.UnifiedLRUList")
-class NodeList(Protocol):
-    cache: Mapping[int, TreeNode]
-
-
 @shape_of("mem_cache.unified_cache.components.mamba.MambaComponent")
 class TreeComponent(Protocol):
     component_type: Component
@@ -77,7 +72,6 @@ class PythonTreeCore(Protocol):
 
     page_size: int
     components_by_type: Mapping[Component, TreeComponent]
-    lru_lists: Mapping[Component, NodeList]
     evictable_device_leaves: set[TreeNode]
     evictable_host_leaves: set[TreeNode]
     full_host_duplicates: dict[int, TreeNode]
@@ -87,6 +81,7 @@ class PythonTreeCore(Protocol):
     def node_by_id(self, node_id: int) -> TreeNode: ...
     def insert_host(self, node_id: int, key: Key, *args: object, **more: object) -> HostInsert: ...
     def _build_backup_spec(self, node: TreeNode) -> tuple[Tensor, object]: ...
+    def _update_evictable_leaf_sets(self, node: TreeNode) -> None: ...
     def _can_reclaim_full_host_duplicate(self, node: TreeNode) -> bool: ...
     def _release_full_host_duplicate(self, node: TreeNode, *results: object) -> None: ...
     def _evict_host_leaf(self, node: TreeNode, *results: object) -> None: ...

@@ -41,6 +41,7 @@ TIER_SEAMS = (
         is_write_through_compatible="(self)",
         insert_host="(self, node_id, key, host_value, hash_value, *, rotation_base=)",
         _build_backup_spec="(self, node)",
+        _update_evictable_leaf_sets="(self, node)",
         _evict_component_and_detach_lru=(
             "(self, node, comp, device_frees, host_frees, cache_actions, "
             "target=<EvictLayer.DEVICE: 1>, tracker=)"
@@ -63,7 +64,7 @@ TIER_SEAMS = (
         _CORE,
         "Shows what each tier holds.",
         _BY_NAME,
-        **_fields("_node_arena components_by_type lru_lists full_host_duplicates"),
+        **_fields("_node_arena components_by_type full_host_duplicates"),
         **_fields("evictable_device_leaves evictable_host_leaves"),
     ),
     *_group(

@@ -1,7 +1,6 @@
 """The host port, over SGLang's host pools and its controller's transfers."""
 
 from functools import cached_property
-from operator import attrgetter
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
@@ -120,23 +119,22 @@ class HostTier:
         self._prune(found)
 
     def drop_bare_leaves(self, tokens: int) -> None:
-        if self.free_tokens < tokens:
-            bare = [each for each in self._core.evictable_host_leaves if not _has_any_state(each)]
-            for each in sorted(bare, key=attrgetter("id")):  # A set's order differs by rank.
-                self._prune(each)
+        while self._core.bare_leaves and self.free_tokens < tokens:
+            self._prune(self._core.bare_leaves.popitem()[0])
 
     def drop_kv_copies(self, tokens: int, spared: Node | None) -> bool:
-        path = set()
-        while spared is not None:
-            path.add(spared)
-            spared = self._tree.parent(spared)
-        before = self.free_tokens
+        path, copies, lacking = set(), [], tokens - self.free_tokens
         for copy in self._core.kv_copies():
+            while spared is not None:  # Walked only once there is a copy to drop.
+                path.add(spared)
+                spared = self._tree.parent(spared)
             if copy.id not in path:
-                self._cache._apply_eviction_result(self._core.drop_kv_copy(copy))
-                if self.free_tokens >= tokens:
+                copies.append(copy)
+                if (lacking := lacking - len(copy.key)) <= 0:
                     break
-        return self.free_tokens > before
+        for copy in copies:
+            self._cache._apply_eviction_result(self._core.drop_kv_copy(copy))
+        return bool(copies)
 
     def drop_a_state_copy(self) -> bool:
         for found in self._core.state_copies():

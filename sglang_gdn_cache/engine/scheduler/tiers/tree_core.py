@@ -34,6 +34,10 @@ class TieredTreeCore(UnifiedTreeCore):
     """False while a state alone moves down."""
 
     def reset(self) -> None:
+        self.bare_leaves: dict[TreeNode, None] = {}
+        """The host's leaves that were last seen with no state, so that none need be searched for."""
+        self._state_copies: dict[TreeNode, None] = {}
+        """Likewise the nodes that were last seen with a state in both tiers."""
         super().reset()
         self.left_host: list[Node] = []
         """The nodes whose states the host has let go, until the cache takes note."""
@@ -76,15 +80,12 @@ class TieredTreeCore(UnifiedTreeCore):
 
     def kv_copies(self) -> Iterator[TreeNode]:
         """The nodes whose KV the host could drop, as the device has it too. The newest first."""
-        for node in reversed(list(self.full_host_duplicates.values())):
-            if node.evicted or not node.backuped:
-                del self.full_host_duplicates[node.id]
-            elif self._can_reclaim_full_host_duplicate(node) and not node.write_back_queued:
+        for node in reversed(self.full_host_duplicates.values()):
+            if self._can_reclaim_full_host_duplicate(node) and not node.write_back_queued:
                 yield node
 
     def state_copies(self) -> Iterator[TreeNode]:
-        on_device = self.lru_lists[STATE].cache.values()
-        return (node for node in on_device if node.component_data[STATE].host_value is not None)
+        return iter(self._state_copies)
 
     def drop_kv_copy(self, node: TreeNode) -> Freed:
         freed: Freed = BaseEvictionResult()
@@ -107,6 +108,16 @@ class TieredTreeCore(UnifiedTreeCore):
         kv, states = super()._build_backup_spec(node)
         return kv if self.copies_kv else kv[:0], states
 
+    def _update_evictable_leaf_sets(self, node: TreeNode) -> None:
+        """SGLang calls this whenever a node is unlocked, as it is after each transfer."""
+        super()._update_evictable_leaf_sets(node)
+        state = node.component_data[STATE]
+        if state.host_value is None:
+            if node in self.evictable_host_leaves:
+                self.bare_leaves[node] = None
+        elif state.value is not None:
+            self._state_copies[node] = None
+
     def _evict_component_and_detach_lru(
         self,
         node: TreeNode,
@@ -117,8 +128,13 @@ class TieredTreeCore(UnifiedTreeCore):
         target: EvictLayer = EvictLayer.DEVICE,
         tracker: object = None,
     ) -> object:
-        if EvictLayer.HOST in target and comp.component_type != KV:
-            self.left_host.append(node.id)
+        if comp.component_type != KV:
+            self._state_copies.pop(node, None)
+            if EvictLayer.HOST in target:
+                self.left_host.append(node.id)
+        else:
+            self.full_host_duplicates.pop(node.id, None)  # SGLang would leave it for a later scan.
+            self.bare_leaves.pop(node, None)
         return super()._evict_component_and_detach_lru(
             node, comp, device_frees, host_frees, cache_actions, target, tracker
         )
