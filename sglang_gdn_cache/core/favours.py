@@ -44,7 +44,8 @@ class Favours:
 
     def added(self, request: Request, node: Node) -> None:
         self._tenants[node] = _tenant_of(request)
-        self._note_hints(request, self._policy.checkpoints[node])
+        if request.ttls:
+            self._note_hints(request, self._policy.checkpoints[node])
 
     def removed(self, node: Node) -> None:
         tenant = self._tenants.pop(node, None)
@@ -61,6 +62,8 @@ class Favours:
         self, victim: Checkpoint, may_leave: Callable[[Checkpoint], bool]
     ) -> Checkpoint:
         """The checkpoint that leaves when the policy has named `victim`."""
+        if not self._large:
+            return victim
         tenants = list(self._past_share())
         if self._tenants.get(victim.key) in tenants:
             return victim

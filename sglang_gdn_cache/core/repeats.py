@@ -22,6 +22,7 @@ _PASSAGE = re.compile(rb".{12}[\x10-\xff]{0,51}+.", re.DOTALL)
 _SHUFFLES = [bytes(random.Random(seed).sample(range(256), 256)) for seed in range(3)]
 # Four depths for each doubling, at which two prompts' prefixes can be compared.
 _RUNGS = [0, *(step << shift for shift in range(2, 30) for step in range(4, 8))]
+_SPANS = list(map(slice, _RUNGS, _RUNGS[1:]))
 
 
 class Repeat(NamedTuple):
@@ -31,7 +32,7 @@ class Repeat(NamedTuple):
     """How many tokens past that point an earlier prompt had past it too. A lower bound."""
 
 
-_Passage = tuple[int, int, "array[int]"]
+_Passage = tuple[int, int, tuple[int, ...]]
 """Its end, the digest of its prompt up to there, and those up to each rung."""
 
 
@@ -81,11 +82,12 @@ class Repeats:
         return Repeat(parted_at, 0 if repeated and self._in_reply(tokens, known) else repeated)
 
 
-def _ladder(tokens: memoryview) -> "array[int]":
-    ladder = array("I", [0])
-    for rung in range(1, bisect_right(_RUNGS, len(tokens))):
-        ladder.append(zlib.crc32(tokens[_RUNGS[rung - 1] : _RUNGS[rung]], ladder[-1]))
-    return ladder
+def _ladder(tokens: memoryview) -> tuple[int, ...]:
+    """A tuple, so that the collector of cycles soon stops visiting the passages that hold it."""
+    ladder = [0]
+    spans = map(tokens.__getitem__, _SPANS[: bisect_right(_RUNGS, len(tokens)) - 1])
+    ladder.extend(map(zlib.crc32, spans, ladder))  # Each seeds the next.
+    return tuple(ladder)
 
 
 def _passages(tokens: memoryview) -> list[bytes]:

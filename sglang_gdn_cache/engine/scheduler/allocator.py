@@ -1,5 +1,7 @@
 """The allocator port, over SGLang's state pool. Separate pools and unified memory look alike."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -27,8 +29,7 @@ class PoolAllocator:
         self.size = int(ranks.first(self._slots.size))
         self.kv_tokens = int(ranks.first(self._pools.size))
         self.state_tokens = ranks.first(self._own_state_tokens())
-        self._recycled: list[SlotId] | None = None
-        """While `take` evicts, the slots that are let go, which then bypass the pool."""
+        self._gathered: list[SlotId] | None = None
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
 
@@ -56,12 +57,18 @@ class PoolAllocator:
     def take(self) -> SlotId | None:
         if self.has_room() and (index := self._slots.alloc(1)) is not None:
             return self.id_of(index)
-        self._recycled = recycled = list[SlotId]()
-        self._cache.evict(EvictParams(mamba_num=1))
-        self._recycled = None
-        for spare in recycled[1:]:
-            self.give_back(spare)
-        return recycled[0] if recycled else None
+        with self.gathering() as freed:
+            self._cache.evict(EvictParams(mamba_num=1))
+            return freed.pop() if freed else None
+
+    @contextmanager
+    def gathering(self) -> Iterator[list[SlotId]]:
+        """Lists the slots that are given back. Those left in the list enter the pool together."""
+        self._gathered = freed = list[SlotId]()
+        yield freed
+        self._gathered = None
+        if indices := [self.indices.pop(slot) for slot in freed]:
+            self._slots.free(torch.cat(indices) if len(indices) > 1 else indices[0])
 
     def bound_to(self, request: Request) -> SlotId:
         index = self._requests.running[request].kv.mamba_pool_idx
@@ -70,7 +77,7 @@ class PoolAllocator:
         return self.id_of(index)
 
     def give_back(self, slot: SlotId) -> None:
-        if self._recycled is None:
+        if self._gathered is None:
             self._slots.free(self.indices.pop(slot))
         else:
-            self._recycled.append(slot)
+            self._gathered.append(slot)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.hooked import HookedCache
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE, RadixTree
 from sglang_gdn_cache.engine.seams.shapes import Component, Locked, Receipt, Tracker
@@ -15,6 +16,7 @@ from sglang_gdn_cache.engine.seams.shapes import Component, Locked, Receipt, Tra
 class EvictingCache(HookedCache):
     manager: Manager
     tree: RadixTree
+    slots: PoolAllocator
 
     def lock(self, node_id: int, skip_lock_components: Sequence[Component] = ()) -> object:
         """A request's own lock covers its KV alone; only a pin keeps a checkpoint."""
@@ -42,7 +44,11 @@ class EvictingCache(HookedCache):
 
     def evict_first(self, tracker: Tracker, lacks: Callable[[Component], bool]) -> bool:
         self.tree.tracker = tracker
-        done = self.manager.victims.evict(lambda: (lacks(KV), lacks(STATE)))
+        if self.slots.shares_memory or lacks(STATE):
+            done = self.manager.victims.evict(lambda: (lacks(KV), lacks(STATE)))
+        else:  # Each return of slots to the pool is a launch.
+            with self.slots.gathering():
+                done = self.manager.victims.evict(lambda: (lacks(KV), False))
         self.tree.tracker = defaultdict(int)
         # Running requests may hold all the KV of long chats, whose many states then stay guarded.
         if not done and (lacks(STATE) or self.full_evictable_size()):

@@ -11,7 +11,6 @@ from torch import Tensor
 from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.core.tiers import TieredVictims
 from sglang_gdn_cache.engine.launch.settings import Settings
-from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.scheduler.tiers import files
@@ -33,7 +32,6 @@ logger = logging.getLogger(__name__)
 class TieredCache(EvictingCache, HostCache):
     """Without a host tier, it changes nothing."""
 
-    slots: PoolAllocator
     requests: Requests
     settings: Settings
     host: HostTier | None = None
