@@ -177,7 +177,7 @@ class Phases(Load):
 
 @dataclass
 class Traffic(Load):
-    """Requests of about 1,000 new tokens or of one turn, with 16 running at a time, on a full pool."""
+    """Requests of about 1,000 new tokens or of one turn, 16 at a time, on a full pool."""
 
     returns: bool
     CHATS, TURNS, REPLY, SLOTS = 32, 4, 64, 400

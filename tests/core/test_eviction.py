@@ -79,6 +79,26 @@ def test_a_fork_looks_only_at_the_checkpoints_that_open_like_it():
     assert policy.maybe_below(visit(7, 300), 256, None) == [7]
 
 
+def test_a_fork_within_the_first_tokens_looks_at_no_more():
+    policy = POLICIES["lru"](STATE_TOKENS)
+    for key in range(1, 1000):
+        save(policy, key, 500)
+    assert policy.maybe_below(visit(7, 300), 40, None) == [7]
+
+
+@every_policy
+def test_a_checkpoint_that_is_set_aside_is_not_offered_until_it_is_reconsidered(name):
+    policy = POLICIES[name](STATE_TOKENS)
+    save(policy, 1, 500)
+    save(policy, 2, 500)
+    policy.set_aside(policy.checkpoints[1])
+    assert victim(policy) == 2
+    policy.remove(2)
+    assert victim(policy) is None
+    policy.reconsider(1)
+    assert victim(policy) == 1
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
     policy, rng, paths = POLICIES["lru"](STATE_TOKENS), random.Random(seed), {}

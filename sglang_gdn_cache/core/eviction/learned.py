@@ -1,8 +1,9 @@
 """Eviction by expected prefill saved, per byte and per tick held."""
 
+from collections.abc import Callable
 from itertools import islice
 
-from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy
+from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy, Ranking
 from sglang_gdn_cache.core.eviction.reuse import DROUGHT, Claim, ReuseLog, Visit
 from sglang_gdn_cache.core.placement import Place
 
@@ -16,11 +17,15 @@ class Learned(Policy):
 
     Those are its own, and the ones below it that were skipped or evicted: their requests
     will restore here.
+
+    Nothing tells the one-off prompts of a drought from the first chats after it, so their
+    checkpoints wait in a queue of their own, and leave it in the order in which they came.
     """
 
     def __init__(self, state_tokens: float) -> None:
         super().__init__(state_tokens)
         self._log = ReuseLog(self._claim_changed)
+        self._one_offs: Ranking = []
 
     def admit(self, visit: Visit, hit: int) -> None:
         self._log.admit(visit)
@@ -42,6 +47,16 @@ class Learned(Policy):
     def clear(self) -> None:
         super().clear()
         self._log.release_all()
+        self._one_offs = []
+
+    def cheapest(
+        self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
+    ) -> tuple[float, Checkpoint] | None:
+        found = super().cheapest(may_leave, leaves_only)
+        for born, _, oldest in self._one_offs:
+            if may_leave(oldest):
+                return found if found and self._goes_first(*found, oldest, born) else (0.0, oldest)
+        return found
 
     def tend(self) -> None:
         self._log.age()
@@ -52,12 +67,28 @@ class Learned(Policy):
             return 1.0  # It counts as superseded, but its request wanted no deeper save.
         return min(checkpoint.weight * sum(map(self._log.chance, checkpoint.claims)), 1.0)
 
+    def _goes_first(
+        self, score: float, other: Checkpoint, one_off: Checkpoint, born: float
+    ) -> bool:
+        """Younger checkpoints stay whatever their score, which the drought's start has lowered."""
+        is_stale = all(claim.is_superseded or claim.born <= born for claim in other.claims)
+        return self.protects(one_off.owner) or (
+            is_stale and score < self._log.rate(*one_off.claims)
+        )
+
+    def _enter(self, checkpoint: Checkpoint, ranking: Ranking, is_leaf: bool) -> None:
+        if ranking is self._leaves and self._is_one_off(checkpoint):
+            self._insert(checkpoint, self._one_offs, checkpoint.claims[0].born)
+        else:
+            self._insert(checkpoint, ranking, self._score(checkpoint, is_leaf))
+
+    def _is_one_off(self, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.claims) and self._log.is_untaught(checkpoint.claims[0])
+
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         claims = checkpoint.claims
         if is_leaf and checkpoint.children:
             claims = [claim for each in _with_sunk(checkpoint) for claim in each.claims]
-        if is_leaf and claims and self._log.is_untaught(claims[0]):
-            return self._log.rate(*claims)  # A short chat among long one-offs lasts as they do.
         return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
     def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
@@ -86,7 +117,10 @@ class Learned(Policy):
             checkpoint.claims = [own, *others[: _MAX_CLAIMS - 1]]
 
     def _claim_changed(self, holder: int) -> None:
-        self._rank(self.checkpoints[holder])
+        checkpoint = self.checkpoints[holder]
+        is_queued = checkpoint.rank is not None and checkpoint.rank[0] is self._one_offs
+        if not (is_queued and self._is_one_off(checkpoint)):
+            self._rank(checkpoint)
 
 
 def _with_sunk(leaf: Checkpoint) -> list[Checkpoint]:

@@ -26,7 +26,7 @@ class Checkpoint:
     """Whether it stays for as long as a checkpoint below it does."""
     stamp: float = 0.0
     claims: list[Claim] = field(default_factory=list)
-    rank: "tuple[list[_Entry], _Entry] | None" = None
+    rank: "tuple[Ranking, _Entry] | None" = None
     """The ranking that it stands in, and its entry there."""
     is_aside: bool = False
     """Whether it is left out of the rankings, since it cannot leave for now."""
@@ -45,6 +45,8 @@ class Checkpoint:
 
 _Entry = tuple[float, int, Checkpoint]
 """A score, a ticket that breaks ties, and their owner."""
+Ranking = list[_Entry]
+"""It is kept sorted. A heap would gather stale entries, and stall a step to sweep them out."""
 _MOST_UNRANKED = 64
 _OPENING_BYTES = 8 * WINDOW
 _PAST_ANY_OPENING = b"\xff" * (_OPENING_BYTES + 1)
@@ -72,11 +74,10 @@ class Policy:
         """The same on the host, whose pools have sizes of their own."""
         self._root = Checkpoint(-1, 0)
         self._tickets = 0
-        # Sorted lists, since a heap's stale entries must now and then be swept out all at once.
-        self._leaves: list[_Entry] = []
-        self._inner: list[_Entry] = []
-        self._host_leaves: list[_Entry] = []
-        self._host_inner: list[_Entry] = []
+        self._leaves: Ranking = []
+        self._inner: Ranking = []
+        self._host_leaves: Ranking = []
+        self._host_inner: Ranking = []
         self._unranked: dict[Checkpoint, None] = {}
         """Those whose score has changed since the rankings were last read."""
 
@@ -205,7 +206,7 @@ class Policy:
             self._rank_all()
 
     def _cheapest(
-        self, leaves: list[_Entry], inner: list[_Entry], may_leave: Callable[[Checkpoint], bool]
+        self, leaves: Ranking, inner: Ranking, may_leave: Callable[[Checkpoint], bool]
     ) -> tuple[float, Checkpoint] | None:
         self._rank_all()
         if self.rations():
@@ -285,11 +286,16 @@ class Policy:
                 branches -= checkpoint.sunk_children
                 ranking = self._inner if branches else self._leaves
             if not checkpoint.is_aside and branches <= (0 if checkpoint.kept else 1):
-                self._tickets += 1
-                entry = self._score(checkpoint, not branches), self._tickets, checkpoint
-                insort(ranking, entry)
-                checkpoint.rank = ranking, entry
+                self._enter(checkpoint, ranking, not branches)
         self._unranked = {}
+
+    def _enter(self, checkpoint: Checkpoint, ranking: Ranking, is_leaf: bool) -> None:
+        self._insert(checkpoint, ranking, self._score(checkpoint, is_leaf))
+
+    def _insert(self, checkpoint: Checkpoint, ranking: Ranking, score: float) -> None:
+        self._tickets += 1
+        checkpoint.rank = ranking, (entry := (score, self._tickets, checkpoint))
+        insort(ranking, entry)
 
     def _settle(self, checkpoint: Checkpoint) -> None:
         """Bring `sunk` up to date, up to the checkpoint on the device whose KV this one needs."""

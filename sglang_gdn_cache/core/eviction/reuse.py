@@ -60,6 +60,7 @@ class Claim:
     turn: int
     cohort: Cohort
     uses: int = 0
+    is_superseded: bool = False
     born: int = 0
     life: int = 0
     """Names the current wait for a reuse."""
@@ -174,12 +175,12 @@ class ReuseLog:
     def _supersede(self, used: Claim) -> None:
         """The conversation has moved on, and its new turn will leave deeper checkpoints."""
         endings, used.endings = used.endings or [], None
-        self._start(used, self._survival.cohort(("superseded", used.place, True)))
+        self._start(used, self._survival.cohort(("superseded", used.place, True)), True)
         for claim in endings:
             if claim.endings is endings and not claim.uses:
                 claim.endings = None
                 claim.cohort.leave(claim.age, reused=False)
-                self._start(claim, self._survival.cohort(("superseded", claim.place, False)))
+                self._start(claim, self._survival.cohort(("superseded", claim.place, False)), True)
 
     def _deepest(self, visit: Visit) -> Claim | None:
         last = visit.prompt_len - 1
@@ -192,9 +193,10 @@ class ReuseLog:
                         return claim
         return None
 
-    def _start(self, claim: Claim, cohort: Cohort) -> None:
+    def _start(self, claim: Claim, cohort: Cohort, is_superseded: bool = False) -> None:
         claim.cohort, claim.age, claim.born = cohort, 0, self._clock
         claim.life += 1
+        claim.is_superseded = is_superseded
         cohort.enter()
         self._claims.move_to_end(claim.name)
         self._aging[0].append((self._clock, claim.life, claim))

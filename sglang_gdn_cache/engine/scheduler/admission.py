@@ -95,7 +95,9 @@ class GdnPrefillAdder(HookedAdder):
         saves = cache.manager.saves
         needed = self.state_slots_needed(req, include_host_hit=True) if saves.standbys else 0
         # Locking the match takes at most one slot from the budget, and in unified memory its KV.
-        if needed and (cache.slots.shares_memory or not self.memory_budget.state_slots_fit(needed + 1)):
+        if needed and (
+            cache.slots.shares_memory or not self.memory_budget.state_slots_fit(needed + 1)
+        ):
             with self._match_locked(req):
                 while not self.memory_budget.state_slots_fit(needed) and saves.give_up_a_standby():
                     pass

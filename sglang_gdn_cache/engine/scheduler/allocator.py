@@ -1,5 +1,6 @@
 """The allocator port, over SGLang's state pool. Separate pools and unified memory look alike."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -12,6 +13,9 @@ from sglang_gdn_cache.core.slots import SlotId, StateError
 from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
 from sglang_gdn_cache.engine.seams.shapes import TreeCache, UnifiedAllocator
+
+_MOST_IDLE = 1 / 32
+"""The share of unified memory that may lie in holes of the KV while saves evict."""
 
 
 class PoolAllocator:
@@ -30,6 +34,8 @@ class PoolAllocator:
         self.kv_tokens = int(ranks.first(self._pools.size))
         self.state_tokens = ranks.first(self._own_state_tokens())
         self._gathered: list[SlotId] | None = None
+        self._saves_evict = False
+        """Whether a save has found no room since the latest admission."""
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
 
@@ -54,9 +60,25 @@ class PoolAllocator:
             return cast(UnifiedAllocator, self._pools).state_slots_fit_in_place(1)
         return self._slots.slots_fit(1)
 
+    def rebalance(self, tokens: int) -> None:
+        """Have unified memory compact, if saves evict while much more than `tokens` lies idle.
+
+        Saves never compact, so their share could not grow when prompts get shorter. This runs at
+        an admission, where SGLang compacts for a request's own slots too.
+        """
+        if not (self.shares_memory and self._saves_evict):
+            return
+        self._saves_evict, idle = False, math.ceil(_MOST_IDLE * self.kv_tokens / self.state_tokens)
+        if (
+            self._slots.slots_fit(idle + math.ceil(tokens / self.state_tokens) + 1)
+            and (taken := self._slots.alloc(idle + 1)) is not None
+        ):
+            self._slots.free(taken)
+
     def take(self) -> SlotId | None:
         if self.has_room() and (index := self._slots.alloc(1)) is not None:
             return self.id_of(index)
+        self._saves_evict = True
         with self.gathering() as freed:
             self._cache.evict(EvictParams(mamba_num=1))
             return freed.pop() if freed else None

@@ -161,6 +161,7 @@ class GdnRadixCache(TieredCache):
             self.unlock(held)
         self.manager.admit(request, depth, hit, take_over)
         self.overload.admitted(req)
+        self.slots.rebalance(len(request.tokens) - depth)
         if take_over and request.live is not None:
             backports.set_state_slot(kv, self.slots.indices[request.live.id][0])
         backports.drop_state_source(kv)

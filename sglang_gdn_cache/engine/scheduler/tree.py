@@ -50,7 +50,7 @@ class RadixTree:
         self._kv_locks: dict[Node, int] = {}
         self._state_locks: dict[Node, int] = {}
         self._children: dict[Node, int] = {}
-        """The core would build a whole path to say. A node not listed was split off, and has one."""
+        """The core tells these only by whole paths. A node that a split has made has one."""
         self.guards = Guards(self._core)
 
     def clear(self) -> None:

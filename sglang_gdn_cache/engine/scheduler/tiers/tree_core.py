@@ -35,7 +35,7 @@ class TieredTreeCore(UnifiedTreeCore):
 
     def reset(self) -> None:
         self.bare_leaves: dict[TreeNode, None] = {}
-        """The host's leaves that were last seen with no state, so that none need be searched for."""
+        """The host's leaves that were last seen with no state, which spares a search."""
         self._state_copies: dict[TreeNode, None] = {}
         """Likewise the nodes that were last seen with a state in both tiers."""
         super().reset()
