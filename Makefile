@@ -14,7 +14,7 @@ QUICK := tests/core tests/engine/frontend tests/engine/launch tests/races/test_f
 	$(patsubst %,tests/engine/test_%.py,admission fences invariants metrics seams) \
 	tests/test_layout.py tests/test_public.py
 
-.PHONY: install demo test test-quick test-all lint soak gpu-check
+.PHONY: install demo test test-quick test-all lint soak gpu-check race
 
 install: $(INSTALLED)
 
@@ -49,3 +49,6 @@ soak: install
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py
+
+race: install
+	$(BIN)/python benchmarks/race.py

@@ -16,6 +16,14 @@ class Contestant:
     def server(self, model: str | Path, *flags: object, log: Path | None = None) -> Server:
         return Server(model, *self.flags, *flags, env=self.env, log=log)
 
+    def plus(self, name: str, *flags: object, **env: str) -> "Contestant":
+        return Contestant(f"{self.name}, {name}", (*self.flags, *flags), {**self.env, **env})
+
+    def graphed(self) -> "Contestant":
+        """With the scan inside the prefill graph, which SGLang offers for Triton's only."""
+        flags = "--linear-attn-prefill-backend", "triton"
+        return self.plus("graphed", *flags, SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND="1")
+
 
 _EVERY_BOUNDARY = ("--hybrid-cache-checkpoints-level", 3)
 _SKIP_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
