@@ -12,6 +12,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.mem_cache import registry
 
 from sglang_gdn_cache.cli import main
+from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import check
@@ -89,6 +90,13 @@ def test_a_supported_launch_lists_its_modes(doctor, launch):
     found = doctor(*launch, "--page-size", 64)
     assert found["problem"] == {}
     assert found["ok"].keys() >= {"Qwen3_5ForCausalLM", "--page-size", "flags"}
+
+
+def test_a_launch_whose_prefills_would_be_cut_is_a_warning(doctor, launch, tmp_path):
+    assert "exact depths" in doctor(*launch)["ok"]["prefill"]
+    found = doctor("--model-path", build_model(tmp_path, "nemotron_h"), "--device", "cpu")
+    assert found["problem"] == {}
+    assert "is cut to save more" in found["warning"]["prefill"]
 
 
 def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
