@@ -69,12 +69,12 @@ def benchmark() -> bool:
     )
 
 
-def server_parity() -> bool:
+def servers() -> bool:
     import torch
 
     # The servers size their pools by the memory that is free.
     torch.cuda.empty_cache()
-    return passes("-s", "tests/live/test_half_precision.py")
+    return passes("-s", "-rs", "-m", "live", "tests/live/test_half_precision.py")
 
 
 def main() -> int:
@@ -91,13 +91,13 @@ def main() -> int:
 
     random.seed(0)
     steps = {
-        "kernel, races and syncs": kernel_tests,
+        "kernels, races and syncs": kernel_tests,
         "launch-parameter sweep": sweep,
         "benchmark": benchmark,
     }
     has_sglang = importlib.util.find_spec("sglang") is not None
     if has_sglang:
-        steps["server parity"] = server_parity
+        steps["servers: parity and syncs"] = servers
 
     print(f"Checking on {torch.cuda.get_device_name()}")
     summary, failed = [], False
@@ -109,7 +109,7 @@ def main() -> int:
         verdict = "passed" if passed else "FAILED"
         summary.append(f"{verdict}   {name} ({time.monotonic() - started:.0f} s)")
     if not has_sglang:
-        summary.append("skipped  server parity and stock's time: SGLang is not installed")
+        summary.append("skipped  snapshots, servers and stock's time: SGLang is not installed")
     print("", *summary, sep="\n")
     return int(failed)
 

@@ -6,6 +6,7 @@ give right answers.
 
 import copy
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +73,9 @@ def _qwen3_5() -> Any:
     return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT))
 
 
-def _qwen3_5_wide() -> Any:
-    return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT | _WIDE))
+def _qwen3_5_wide(key_heads: int = 2, value_heads: int = 4) -> Any:
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**_TEXT | _WIDE | heads))
 
 
 def _qwen3_5_deep() -> Any:
@@ -127,13 +129,12 @@ def _qwen3_5_moe_vl() -> Any:
     return transformers.Qwen3_5MoeForConditionalGeneration(config)
 
 
-def _qwen3_5_mtp() -> Any:
-    """A model that a draft can often predict, with an MTP head.
+def _with_mtp(model: Any) -> Any:
+    """Make a model one that a draft can often predict, and give it an MTP head.
 
     Large embeddings let the last token decide the next about half of the time, and the head
     guesses from that token alone.
     """
-    model = _qwen3_5()
     model.config.mtp_num_hidden_layers = 1
     model.model.embed_tokens.weight.mul_(_MTP_EMBEDDING_GAIN)
     # That shrinks the state's share of the logits; sharper logits keep a wrong state visible.
@@ -200,11 +201,15 @@ def _kimi_linear() -> Any:
     return model
 
 
-KINDS = {
+KINDS: dict[str, Callable[[], Any]] = {
     "qwen3_5": _qwen3_5,
     "qwen3_5_wide": _qwen3_5_wide,
     "qwen3_5_deep": _qwen3_5_deep,
-    "qwen3_5_mtp": _qwen3_5_mtp,
+    # A rank's heads of Qwen3.5-27B at TP 8, and those of Qwen3-Next.
+    "qwen3_5_6_heads": lambda: _qwen3_5_wide(2, 6),
+    "qwen3_5_32_heads": lambda: _qwen3_5_wide(16, 32),
+    "qwen3_5_mtp": lambda: _with_mtp(_qwen3_5()),
+    "qwen3_5_wide_mtp": lambda: _with_mtp(_qwen3_5_wide()),
     "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_5_vl": _qwen3_5_vl,
     "qwen3_5_moe_vl": _qwen3_5_moe_vl,

@@ -73,22 +73,25 @@ def test_without_a_gpu_the_gpu_check_says_so_and_fails(monkeypatch, capsys):
     assert "No CUDA GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("failing", [None, "kernel_tests", "benchmark", "server_parity"])
+@pytest.mark.parametrize("failing", [None, "kernel_tests", "benchmark", "servers"])
 def test_the_gpu_check_fails_when_any_step_does(failing, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr("sys.argv", ["gpu_check.py"])
-    for step in "kernel_tests", "sweep", "benchmark", "server_parity":
+    for step in "kernel_tests", "sweep", "benchmark", "servers":
         monkeypatch.setattr(gpu_check, step, lambda step=step: step != failing)
     assert gpu_check.main() == (failing is not None)
 
 
 def test_the_gpu_tests_and_the_benchmark_load_on_a_host_without_sglang():
     script = """
-import runpy, sys
+import runpy, sys, pytest
 sys.modules.update(dict.fromkeys(["sglang", "transformers", "tabulate", "requests", "psutil"]))
 for path in sys.argv[1:]:
-    runpy.run_path(path)
+    try:
+        runpy.run_path(path)
+    except pytest.skip.Exception:
+        assert path.endswith("test_snapshots.py"), path  # It runs SGLang's own scans.
 """
     paths = [restore.__file__, *gpu_check.ROOT.glob("tests/gpu/*.py")]
     assert len(paths) > 1

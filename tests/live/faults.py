@@ -1,7 +1,6 @@
 """A plugin that spoils the cache in the way that a file names at that moment."""
 
 import os
-from collections import defaultdict
 from pathlib import Path
 
 from sglang_gdn_cache.harness.reference import TOLERANCE
@@ -55,11 +54,13 @@ def _spoil_states():
 
     def spoil(self, sources, destinations):
         fault = Path(os.environ[SWITCH]).read_text()
+        layers = {"restore skipped": slice(None), "one layer left out": slice(1, 2)}
+        layers["windows left out"] = slice(None)
+        if fault not in layers:
+            restore(self, sources, destinations)
+            return
         # Clearing goes on as usual, so that only hits suffer.
         hits = destinations[sources != CLEAR]
-        layers = defaultdict(lambda: slice(0))
-        layers |= {"restore skipped": slice(None), "one layer left out": slice(1, 2)}
-        layers["windows left out"] = slice(None)
         tensors = self.tensors[:-1] if fault == "windows left out" else self.tensors
         before = [tensor[layers[fault], hits].clone() for tensor in tensors]
         restore(self, sources, destinations)
