@@ -1,5 +1,7 @@
 """The snapshot kernels, compiled for real GPUs by the calls that would launch them."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -69,13 +71,16 @@ def test_the_check_fails_when_triton_may_specialise(compiling):
     assert {binary.hash for binary in binaries} > warmed
 
 
-def far_snapshot(kernels):
-    """A snapshot whose slot lies past 2^31 elements in both pools. Untouched pages cost nothing."""
+def far_snapshot(kernels, file):
+    """A snapshot whose slots lie past 2^31 elements in both pools, which are in a sparse file.
+
+    The file has room before them, so that an offset that wraps gives a wrong result and no crash.
+    """
     far, stride = 3, 1 << 30
-    windows, states = (
-        torch.empty(far * stride + 64, dtype=torch.float16).as_strided((far + 1, *shape), strides)
-        for shape, strides in (((8, 3), (stride, 3, 1)), ((1, 4, 4), (stride, 16, 4, 1)))
-    )
+    memory = torch.from_file(str(file), shared=True, size=(far + 3) * stride, dtype=torch.float16)
+    file.unlink()
+    windows = memory.as_strided((far + 1, 8, 3), (stride, 3, 1), 2 * stride)
+    states = memory.as_strided((far + 1, 1, 4, 4), (stride, 16, 4, 1), 2 * stride + 64)
     torch.manual_seed(0)
     for pool in windows, states:
         pool[2], pool[far] = torch.randn(pool.shape[1:]), torch.nan
@@ -86,6 +91,18 @@ def far_snapshot(kernels):
     return windows[far].clone(), states[far].clone()
 
 
-def test_offsets_have_64_bits(monkeypatch):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        ("tl.load(live + row).to(tl.int64)", "tl.load(live + row)"),
+        ("tl.load(slots + i) * STATE", "tl.load(slots + i).to(tl.int32) * STATE"),
+    ],
+    ids=["sound", "a source of 32 bits", "a slot of 32 bits"],
+)
+def test_offsets_have_64_bits(fault, monkeypatch, tmp_path):
     interpret_launches(monkeypatch)
-    torch.testing.assert_close(far_snapshot(triton_snapshots), far_snapshot(torch_snapshots))
+    module = load_variant(tmp_path, interpret=False, fault=fault, of=triton_snapshots)
+    found, wanted = (far_snapshot(each, tmp_path / "pools") for each in (module, torch_snapshots))
+    with pytest.raises(AssertionError) if fault else nullcontext():
+        torch.testing.assert_close(found, wanted)
