@@ -170,7 +170,8 @@ MODES = (
         "A GPU, with CUDA graphs",
         lambda launch: launch.args.device not in (None, "cpu"),
         "Nothing has run on a GPU; `make gpu-check` tests yours. SGLang chooses the GDN kernels by "
-        "the card, FlashInfer's for prefill on an H100, and the start-up log names them.",
+        "the card, FlashInfer's for prefill on an H100, and the start-up log names them. "
+        "Neither they nor a prefill graph make a save cost a forward.",
     ),
     _source(
         "--linear-attn-*-backend flashinfer",
