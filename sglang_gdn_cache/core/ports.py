@@ -117,6 +117,10 @@ class Allocator(Protocol):
     """The pool of state slots."""
 
     @property
+    def shares_memory(self) -> bool:
+        """Whether KV takes room that slots could have."""
+
+    @property
     def state_tokens(self) -> float:
         """A state's price in tokens of KV: by bytes in one memory, by scarcity in two pools."""
 

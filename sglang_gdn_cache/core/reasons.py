@@ -36,7 +36,7 @@ class Skip(StrEnum):
     NO_SLOT = "no_slot"
     """Every slot is live, reserved or pinned."""
     NOT_WORTH_IT = "not_worth_it"
-    """The save is worth less than the checkpoint that it would evict."""
+    """The save is worth less than the checkpoint that it would evict, or no prompt comes back."""
     CANCELLED = "cancelled"
     """The request left between reserve and publish."""
 

@@ -16,6 +16,8 @@ from sglang_gdn_cache.core.slots import Node
 Lacks = Callable[[], tuple[bool, bool]]
 """Whether an eviction still lacks KV, and whether it lacks a slot."""
 
+_PRUNED_AHEAD = 4
+"""The leaves with no state that each eviction takes from a memory that states share."""
 _GUESSES = (Place.SYSTEM, Place.MESSAGE, Place.CHUNK)
 _IN_REPLY = (Place.DECODE, Place.REPLY)
 
@@ -86,6 +88,10 @@ class Victims:
 
     def evict(self, lacks: Lacks) -> bool:
         """Evict until nothing is lacking. False if the policy has no victim left before that."""
+        # A save cannot use the room of bare KV until that is compacted, so it goes ahead of need.
+        for _ in range(_PRUNED_AHEAD if self._allocator.shares_memory else 0):
+            if self.stateless:
+                self._prune(*self.stateless.popitem(last=False))
         while True:
             lacks_kv, lacks_slot = lacks()
             if not lacks_kv and not lacks_slot:

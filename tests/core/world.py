@@ -21,7 +21,7 @@ def text(length, seed=0):
 class World:
     """A tree with a node for each inserted prefix, a pool, and a device with no streams."""
 
-    state_tokens = 100.0
+    shares_memory, state_tokens = False, 100.0
 
     def __init__(self, slots=8, eviction="lru", **placement):
         self.free, self.states = list(range(slots)), {}

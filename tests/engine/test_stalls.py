@@ -70,3 +70,14 @@ def test_checkpoints_that_never_gain_room_are_caught(monkeypatch):
         slots.rebalance = lambda tokens: None
 
     assert shift_to_short_prompts(monkeypatch, fault)[1] < 25
+
+
+def test_kv_with_no_state_gives_way_to_checkpoints():
+    """It is what requests leave while running ones hold all the memory."""
+    sizes = {"max_total_tokens": 8192, "max_mamba_cache_size": 16, "page_size": 64}
+    with open_rig(checked=False, enable_unified_memory=True, **sizes) as rig:
+        for seed in range(200):
+            # Without a hint, these are too short for a save.
+            rig.submit(text(70, seed), 2, hints=[64] if seed >= 160 else [])
+            rig.run_until(lambda: sum(not req.finished() for req in rig.reqs) < 2)
+        assert rig.core.ledger.held[Role.CHECKPOINT] > 20

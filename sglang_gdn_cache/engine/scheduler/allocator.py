@@ -34,8 +34,8 @@ class PoolAllocator:
         self.kv_tokens = int(ranks.first(self._pools.size))
         self.state_tokens = ranks.first(self._own_state_tokens())
         self._gathered: list[SlotId] | None = None
-        self._saves_evict = False
-        """Whether a save has found no room since the latest admission."""
+        self._lacked_room = False
+        """Whether a save has found no room in unified memory since the latest admission."""
         self.indices: dict[SlotId, torch.Tensor] = {}
         """Each slot in use, as a vector of one int64."""
 
@@ -56,19 +56,21 @@ class PoolAllocator:
 
     def has_room(self) -> bool:
         """Room that unified memory must compact for is none, since that waits for the device."""
-        if self.shares_memory:
-            return cast(UnifiedAllocator, self._pools).state_slots_fit_in_place(1)
-        return self._slots.slots_fit(1)
+        if not self.shares_memory:
+            return self._slots.slots_fit(1)
+        fits = cast(UnifiedAllocator, self._pools).state_slots_fit_in_place(1)
+        self._lacked_room |= not fits
+        return fits
 
     def rebalance(self, tokens: int) -> None:
-        """Have unified memory compact, if saves evict while much more than `tokens` lies idle.
+        """Have unified memory compact, if saves lack room while much more than `tokens` lies idle.
 
         Saves never compact, so their share could not grow when prompts get shorter. This runs at
         an admission, where SGLang compacts for a request's own slots too.
         """
-        if not (self.shares_memory and self._saves_evict):
+        if not self._lacked_room:
             return
-        self._saves_evict, idle = False, math.ceil(_MOST_IDLE * self.kv_tokens / self.state_tokens)
+        self._lacked_room, idle = False, math.ceil(_MOST_IDLE * self.kv_tokens / self.state_tokens)
         if (
             self._slots.slots_fit(idle + math.ceil(tokens / self.state_tokens) + 1)
             and (taken := self._slots.alloc(idle + 1)) is not None
@@ -78,7 +80,6 @@ class PoolAllocator:
     def take(self) -> SlotId | None:
         if self.has_room() and (index := self._slots.alloc(1)) is not None:
             return self.id_of(index)
-        self._saves_evict = True
         with self.gathering() as freed:
             self._cache.evict(EvictParams(mamba_num=1))
             return freed.pop() if freed else None
