@@ -46,8 +46,8 @@ class Contacts:
 
 
 def watch():
-    """The contacts of traffic that is chunked, hits, forks, is refused room and evicts."""
-    contacts = Contacts()
+    """The contacts of traffic that is chunked, hits, forks and evicts, and why it stopped early."""
+    contacts, failures = Contacts(), []
     flags = slots(3) | {"chunked_prefill_size": 128, "max_total_tokens": 768, "context_length": 700}
     sys.setprofile(contacts)
     try:
@@ -57,12 +57,11 @@ def watch():
                 rig.submit(text(200, seed), new_tokens=3)
             rig.drain()
             rig.flush()
-    except Exception:
-        if not contacts.misfits:  # Or else one of them is the cause.
-            raise
+    except Exception as error:
+        failures.append(f"the traffic stops with {error!r}")  # A changed contact may be the cause.
     finally:
         sys.setprofile(None)
-    return contacts
+    return contacts, failures
 
 
 def _promised_returns():

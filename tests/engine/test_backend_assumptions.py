@@ -5,6 +5,7 @@ kernels and the graphs themselves need a GPU, so what is tested is all that SGLa
 """
 
 import dataclasses
+import inspect
 import itertools
 from types import SimpleNamespace
 
@@ -238,6 +239,9 @@ def capture_prefill(backend, monkeypatch, forward, *, extra_buffer):
     settings = SimpleNamespace(mamba=SimpleNamespace(enable_mamba_extra_buffer=extra_buffer))
     monkeypatch.setattr(gdn_backend, "get_exec", lambda: settings)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    # These tests are of SGLang alone, and an earlier one may have installed our wrappers.
+    fill = inspect.unwrap(type(backend)._fill_prefill_graph_metadata)
+    monkeypatch.setattr(type(backend), "_fill_prefill_graph_metadata", fill)
     return backend.init_prefill_graph_metadata(forward)
 
 

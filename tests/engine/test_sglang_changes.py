@@ -51,8 +51,9 @@ CALLERS = {
 
 
 def changes():
-    contacts = watch()
-    return [f"{name} returns another shape" for name in sorted(contacts.misfits)] + [
+    contacts, failures = watch()
+    failures += [f"{name} returns another shape" for name in sorted(contacts.misfits)]
+    return failures + [
         f"{caller} no longer calls {name}"
         for name, callers in CALLERS.items()
         for caller in sorted(set(callers.split()) - contacts.callers[name])

@@ -11,7 +11,7 @@ from tests.races.rig import open_rig
 
 @pytest.mark.parametrize(
     ("cuts", "said"),
-    [(False, "saves at exact depths"), (True, "cut to save more, since SGLANG_ENABLE_GDN_PREFILL")],
+    [(False, "saves at exact depths"), (True, "cut to save more, since the model's linear")],
 )
 def test_it_says_whether_and_why_prefills_are_cut(cuts, said, monkeypatch):
     lines = []
