@@ -53,8 +53,8 @@ class Victims:
         score = self.policy.offer(request.visit, depth, place, parent)
         if place in (Place.HINT, Place.REPLY) or self._allocator.has_room():
             return True
-        if place is Place.PROMPT and (self.policy.in_drought or request.visit.turn):
-            return True  # It is the request's only save, or its conversation has come back before.
+        if place is Place.PROMPT and self.policy.in_drought:
+            return True
         if self._favours.is_crowded(request):
             return True
         return self._outranks_a_victim(score)
