@@ -121,6 +121,7 @@ class Victims:
 
     def _evict_leaf(self, node: Node, above: Checkpoint | None) -> None:
         """`above` spares a walk up the nodes with no state, of which a long chat has many."""
+        self.stateless.pop(node, None)  # It may have been given a state since it was noted.
         parent = self._tree.evict_leaf(node)
         if parent in self.policy.checkpoints:
             self.policy.reconsider(parent)

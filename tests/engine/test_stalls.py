@@ -81,3 +81,14 @@ def test_kv_with_no_state_gives_way_to_checkpoints():
             rig.submit(text(70, seed), 2, hints=[64] if seed >= 160 else [])
             rig.run_until(lambda: sum(not req.finished() for req in rig.reqs) < 2)
         assert rig.core.ledger.held[Role.CHECKPOINT] > 20
+
+
+def test_a_bare_leaf_that_gains_a_state_and_is_evicted_is_forgotten():
+    with open_rig({"eviction": "lru"}, page_size=64, max_mamba_cache_size=4) as rig:
+        rig.ask(text(70), 2)
+        (bare,) = rig.core.victims.stateless
+        rig.ask(text(70), 2, hints=[64])
+        assert bare in rig.core.catalog.entries
+        for seed in range(1, 6):
+            rig.ask(text(65, seed), hints=[64])
+        assert bare not in rig.core.catalog.entries and bare not in rig.core.victims.stateless

@@ -28,6 +28,7 @@ def check_books(scheduler):
         assert all(slot.role is role and slot.pins == pins[slot] for slot in slots), role
         assert core.ledger.held[role] == cache.slot_counts()[role] == len(slots), role
     assert core.ledger.pinned == len(pins)
+    assert all(cache.tree.parent(node) is not None for node in core.victims.stateless)
     assert cache.slots.indices.keys() == core.ledger.slots.keys()
 
     ids = {role: list(map(index_of, slots)) for role, slots in owned.items()}
