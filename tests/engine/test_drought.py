@@ -51,7 +51,7 @@ def test_a_document_that_keeps_coming_back_outlasts_the_one_offs():
 
 
 def test_a_prompt_too_short_for_a_save_keeps_that_of_its_reply(monkeypatch):
-    monkeypatch.setattr("sglang_gdn_cache.core.eviction.learned.DROUGHT", 0)
+    monkeypatch.setattr(reuse, "DROUGHT", 0)
     with open_rig() as rig:
         chat = rig.ask(text(30), 100)
         assert rig.core.policy.in_drought

@@ -12,7 +12,7 @@ LOADS = {
     "inner states dropped": lambda scale: LongChats(turns=12 * scale, slots=64 * scale),
     "leaves evicted": lambda scale: Displaced(turns=40 * scale, slots=128 * scale),
     "bare KV evicted": lambda scale: Displaced(turns=40 * scale, slots=12),
-    "a fork among siblings": lambda scale: Siblings(100 * scale),
+    "a fork among siblings": lambda scale: Siblings(300 * scale),
 }
 
 

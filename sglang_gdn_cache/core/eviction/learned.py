@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy, Ranking
-from sglang_gdn_cache.core.eviction.reuse import DROUGHT, Claim, ReuseLog, Visit
+from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
 from sglang_gdn_cache.core.placement import Place
 
 _MAX_CLAIMS = 4
@@ -29,11 +29,13 @@ class Learned(Policy):
 
     def admit(self, visit: Visit, hit: int) -> None:
         self._log.admit(visit)
-        self.in_drought = self._log.unreturned >= DROUGHT
+
+    @property
+    def in_drought(self) -> bool:
+        return self._log.in_drought
 
     def answered(self) -> None:
         self._log.unreturned += 1
-        self.in_drought = self._log.unreturned >= DROUGHT
 
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
         candidate = self._candidate(-1, depth, parent)
@@ -80,7 +82,7 @@ class Learned(Policy):
         if ranking is self._leaves and self._is_one_off(checkpoint):
             self._insert(checkpoint, self._one_offs, checkpoint.claims[0].born)
         else:
-            self._insert(checkpoint, ranking, self._score(checkpoint, is_leaf))
+            super()._enter(checkpoint, ranking, is_leaf)
 
     def _is_one_off(self, checkpoint: Checkpoint) -> bool:
         return bool(checkpoint.claims) and self._log.is_untaught(checkpoint.claims[0])

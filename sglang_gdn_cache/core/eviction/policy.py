@@ -60,9 +60,6 @@ class Policy:
     their own, and the device does not count children that have sunk to the host.
     """
 
-    in_drought = False
-    """Whether prompts have stopped coming back, so that a request needs only one save."""
-
     def __init__(self, state_tokens: float) -> None:
         """`state_tokens` is the KV that costs as much as one state."""
         self.checkpoints: dict[int, Checkpoint] = {}
@@ -86,6 +83,11 @@ class Policy:
         if (checkpoint := self.checkpoints.get(hit)) is not None:
             checkpoint.stamp = self._now()
             self._rank(checkpoint)
+
+    @property
+    def in_drought(self) -> bool:
+        """Whether prompts have stopped coming back, so that a request needs only one save."""
+        return False
 
     def answered(self) -> None:
         """A request has ended."""

@@ -96,6 +96,10 @@ class ReuseLog:
             total += cohort.rates[age] if age in cohort.rates else self._survival.rate(cohort, age)
         return total
 
+    @property
+    def in_drought(self) -> bool:
+        return self.unreturned >= DROUGHT
+
     def is_untaught(self, claim: Claim) -> bool:
         return claim.cohort is self._survival.untaught
 
@@ -135,7 +139,7 @@ class ReuseLog:
         if claim is not None and (claim.uses or claim.born >= visit.tick):
             return claim
         # One-offs would teach that nothing is worth keeping, and the next chats would miss.
-        survival, is_one_off = self._survival, self.unreturned >= DROUGHT and place is Place.PROMPT
+        survival, is_one_off = self._survival, self.in_drought and place is Place.PROMPT
         cohort = survival.untaught if is_one_off else survival.cohort(_features(visit, place))
         if claim is None:
             cell = visit.fingerprint(depth // _CELL * _CELL)
