@@ -87,9 +87,9 @@ def test_there_is_no_cycle_until_one_is_planted(graph):
         graphlib.TopologicalSorter(imports(graph)).prepare()
 
 
-def test_the_core_imports_only_the_standard_library(graph):
+def test_the_core_imports_only_the_standard_library_and_msgspec(graph):
     used = (others for module, others in imports(graph).items() if part_of(module) == "core")
-    assert set(map(part_of, set().union(*used))) - sys.stdlib_module_names == {"core"}
+    assert set(map(part_of, set().union(*used))) - sys.stdlib_module_names == {"core", "msgspec"}
 
 
 @pytest.mark.heavy

@@ -7,7 +7,8 @@ that it contains, unless so many others have parted there that it is the end of 
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from sglang_gdn_cache.core.prefix import Namespace, fingerprint
 from sglang_gdn_cache.core.reasons import INCIDENTAL_TOKENS
@@ -27,8 +28,7 @@ def is_overloaded(requests: int, idlest: int) -> bool:
     return requests >= 2 * idlest + _SPARE_REQUESTS
 
 
-@dataclass(slots=True)
-class _Mark:
+class _Mark(Struct, gc=False):
     rank: int
     is_end: bool = False
     followers: int = 0

@@ -1,6 +1,6 @@
 """The checkpoints, by tree node: how each comes, is pinned, changes tier and leaves."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from sglang_gdn_cache.core.misses import Evidence, trace_of
 from sglang_gdn_cache.core.placement import Place
@@ -13,8 +13,7 @@ from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.core.victims import Victims
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
+class Entry(Struct, eq=False, gc=False):
     node: Node
     slot: Slot | None
     """None while the state is on the host alone."""

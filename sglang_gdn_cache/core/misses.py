@@ -3,7 +3,9 @@
 from bisect import bisect_right, insort
 from collections import OrderedDict
 
-from sglang_gdn_cache.core.prefix import Namespace, fingerprint
+from msgspec import Struct
+
+from sglang_gdn_cache.core.prefix import fingerprint
 from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.core.request import Request, Trace
 
@@ -16,6 +18,12 @@ def trace_of(request: Request, depth: int) -> Trace:
     return Trace(request.prefix(depth), _shelf(request, _anchor(depth)), _ending(request, depth))
 
 
+class _Record(Struct, gc=False):
+    trace: Trace
+    reason: Reason
+    tier: Tier | None
+
+
 class Evidence:
     """Records are shelved by the tokens at a round depth just before their own.
 
@@ -25,21 +33,16 @@ class Evidence:
 
     def __init__(self, shelves: int = 32768) -> None:
         self._capacity = shelves
-        self._shelves: OrderedDict[tuple[Namespace, int], dict[Trace, Loss]] = OrderedDict()
+        self._shelves: OrderedDict[int, tuple[_Record, ...]] = OrderedDict()
         self._anchors: list[int] = []
         """The round depths that have had a shelf, in order."""
 
     def record(self, trace: Trace, reason: Reason, tier: Tier | None = None) -> None:
-        if (shelf := self._shelves.get(trace.shelf)) is None:
-            shelf = self._shelves[trace.shelf] = {}
-            if (anchor := _anchor(trace.prefix.depth)) not in self._anchors:
-                insort(self._anchors, anchor)
-        else:
-            self._shelves.move_to_end(trace.shelf)
-            shelf.pop(trace, None)
-        shelf[trace] = Loss(trace.prefix.depth, reason, tier)
-        if len(shelf) > _PER_SHELF:
-            del shelf[next(iter(shelf))]
+        if shelf := self._shelves.pop(trace.shelf, ()):
+            shelf = tuple(record for record in shelf if record.trace != trace)[1 - _PER_SHELF :]
+        elif (anchor := _anchor(trace.prefix.depth)) not in self._anchors:
+            insort(self._anchors, anchor)
+        self._shelves[trace.shelf] = (*shelf, _Record(trace, reason, tier))
         if len(self._shelves) > self._capacity:
             self._shelves.popitem(last=False)
 
@@ -50,14 +53,14 @@ class Evidence:
             if anchor < shallowest:
                 break
             if shelf := self._shelves.get(_shelf(request, anchor)):
-                for trace in sorted(shelf, key=lambda t: -t.prefix.depth):
-                    depth = trace.prefix.depth
+                for record in sorted(shelf, key=lambda each: -each.trace.prefix.depth):
+                    trace, depth = record.trace, record.trace.prefix.depth
                     if (
                         restored < depth <= limit
                         and _ending(request, depth) == trace.ending
                         and request.prefix(depth) == trace.prefix
                     ):
-                        return shelf[trace]
+                        return Loss(depth, record.reason, record.tier)
         return None
 
 
@@ -71,5 +74,5 @@ def _ending(request: Request, depth: int) -> int:
     return fingerprint(request.tokens, max(depth - _WINDOW, 0), depth)
 
 
-def _shelf(request: Request, anchor: int) -> tuple[Namespace, int]:
-    return request.namespace, _ending(request, anchor)
+def _shelf(request: Request, anchor: int) -> int:
+    return hash((request.namespace, _ending(request, anchor)))

@@ -30,6 +30,8 @@ RANK = {place: rank for rank, place in enumerate(Place)}
 # just there, and if that is only a guess.
 _LEAST_GAIN, _LEAST_GUESSED_GAIN = 16, 64
 _LONGEST_HEADER = 64
+_BEHIND_STOCK = 16
+"""How far short of stock SGLang's checkpoint for a prompt ours may fall."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ class Placement:
             depth = depth // self.page * self.page
             if depth - prompt.restored >= least_gain:
                 points.setdefault(depth, Point(depth, place))
+        # Stock saves each prompt at its last multiple of the grid, however little that gains.
+        stocks = prompt.length // self.grid * self.grid
+        if max(points, default=prompt.restored) < stocks - _BEHIND_STOCK:
+            depth = max(stocks, (prompt.length - self.tail_tokens) // self.page * self.page)
+            points[depth] = Point(depth, Place.PROMPT)
         return sorted(points.values())
 
     def cut(self, points: Sequence[Point], start: int, end: int) -> int | None:
@@ -116,14 +123,14 @@ class Placement:
         promotion = next((point for point in points if point.depth == end), None)
         return Saved(snapshots, promotion or self._chunk_end(snapshots, end, saved, more))
 
-    def reply_point(self, depth: int, last_depth: int, may_stop: bool) -> Point | None:
+    def reply_point(self, depth: int, last_depth: int, every_page: bool = False) -> Point | None:
         """The first save at `depth` or deeper of a decoding request, short of its last state.
 
-        It ends at `last_depth` at the latest, and sooner only if it `may_stop`. Its last state
+        The request ends at `last_depth`, or sooner if it stops or is aborted. Its last state
         serves no prompt that changes the reply's end, and none at all off a page boundary.
         """
-        interval = self.reply_interval
-        boundary = (depth + interval - 1 if may_stop else last_depth - 1) // interval * interval
+        interval = self.page if every_page and self.page > 1 else self.reply_interval
+        boundary = (depth + interval - 1) // interval * interval
         if depth <= boundary < last_depth:
             return Point(boundary, Place.DECODE)
         last_page = last_depth // self.page * self.page

@@ -4,15 +4,26 @@ These serve decisions that are free to be wrong: skips, waits, values and explan
 tree decides a hit.
 """
 
+import hashlib
 import zlib
 from array import array
-from typing import NamedTuple
+
+from msgspec import Struct
 
 Namespace = tuple[str | None, str | None]
 """What keeps equal tokens apart in the tree: the LoRA id (in the extra key) and the salt."""
 
+_LONGEST_NAME = 64
 
-class Prefix(NamedTuple):
+
+def short_name(text: str | None) -> str | None:
+    """A stand-in of bounded size for a client's salt or key, which records may then keep."""
+    if text is None or len(text) < _LONGEST_NAME:
+        return text
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+class Prefix(Struct, frozen=True, gc=False):
     namespace: Namespace
     depth: int
     digest: int

@@ -21,6 +21,7 @@ class Reason(StrEnum):
     EVICTED = "evicted"
     VARIES_EARLY = "varies_early"
     PROMPT_LOGPROBS = "prompt_logprobs"
+    OTHER_KEY = "other_key"
     NOT_LOADED = "not_loaded"
     STORAGE_MISMATCH = "storage_mismatch"
     STORAGE_DAMAGED = "storage_damaged"

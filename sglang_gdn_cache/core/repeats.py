@@ -2,7 +2,8 @@
 
 The tree sees only shared prefixes, so a timestamp at a prompt's start makes all the rest look
 new. Here the rest is cut into passages at points that the tokens themselves choose, so that
-equal text gives equal passages at any depth. Only digests of them are kept.
+equal text gives equal passages at any depth. Only digests of them are kept, taken from each
+token's lowest byte.
 """
 
 import random
@@ -19,6 +20,9 @@ LEAST_REPEATED = 96
 _MOST_READ = 1 << 15
 # Over one hash for each token: 12 of them, and on to the first small one, or to 64 in all.
 _PASSAGE = re.compile(rb".{12}[\x10-\xff]{0,51}+.", re.DOTALL)
+# The scheduler's time goes with the number of passages, so a long prompt's are ten times as long.
+_LONG_PROMPT = 4096
+_LONG_PASSAGE = re.compile(rb".{32}[^\0]{0,991}+.", re.DOTALL)
 _SHUFFLES = [bytes(random.Random(seed).sample(range(256), 256)) for seed in range(3)]
 # Four depths for each doubling, at which two prompts' prefixes can be compared.
 _RUNGS = [0, *(step << shift for shift in range(2, 30) for step in range(4, 8))]
@@ -30,17 +34,19 @@ class Repeat(NamedTuple):
     """How many leading tokens an earlier prompt had too."""
     tokens: int = 0
     """How many tokens past that point an earlier prompt had past it too. A lower bound."""
+    other_key: bool = False
+    """Whether the prompt that had those leading tokens was kept apart by its key."""
 
 
-_Passage = tuple[int, int, tuple[int, ...]]
-"""Its end, the digest of its prompt up to there, and those up to each rung."""
+_Passage = tuple[int, int, tuple[int, ...], int]
+"""Its end, the digest of its prompt up to there, those up to each rung, and that of its key."""
 
 
 class Repeats:
     def __init__(
         self,
         in_reply: "Callable[[array[int], int], bool]" = lambda tokens, depth: False,
-        passages: int = 1 << 16,
+        passages: int = 1 << 15,
     ) -> None:
         """Remembers at least the latest `passages`, and at most twice as many.
 
@@ -53,47 +59,51 @@ class Repeats:
         self._recent: dict[int, _Passage] = {}
         self._older: dict[int, _Passage] = {}
 
-    def observe(self, tokens: "array[int]", namespace: Hashable, known: int) -> Repeat:
-        """Compare a stretch of a prompt, past its first `known` tokens, with its namespace's."""
+    def observe(
+        self, tokens: "array[int]", tenant: Hashable, known: int, key: Hashable = None
+    ) -> Repeat:
+        """Compare a stretch of a prompt, past its first `known` tokens, with its tenant's others."""
         if len(tokens) - known < LEAST_REPEATED:
             return Repeat(known)
-        # A prompt has thousands of passages, so only those seen before are handled in Python.
-        with memoryview(tokens) as view:
-            ladder = _ladder(view)
-            rung = bisect_right(_RUNGS, known) - 1
-            passages = _passages(view[known : known + _MOST_READ])
-            cuts = list(accumulate(map(len, passages), initial=known))
-            prefixes = [zlib.crc32(view[_RUNGS[rung] : known], ladder[rung])]
-            texts = map(view.__getitem__, map(slice, cuts, cuts[1:]))
-            prefixes.extend(map(zlib.crc32, texts, prefixes))  # Each seeds the next.
-        keys = list(map(hash, zip(repeat(namespace), passages)))
-        seen = list(map(self._recent.get, keys, map(self._older.get, keys)))
-        parted_at, repeated = known, 0
-        for i, (end, prefix, other_ladder) in zip(
+        # A prompt has hundreds of passages, so only those seen before are handled in Python.
+        low = tokens.tobytes()[:: tokens.itemsize]
+        ladder, rung, own_key = _ladder(low), bisect_right(_RUNGS, known) - 1, hash(key)
+        pattern = _PASSAGE if len(tokens) < _LONG_PROMPT else _LONG_PASSAGE
+        passages = pattern.findall(_hashes(low[known : known + _MOST_READ]))
+        cuts = list(accumulate(map(len, passages), initial=known))
+        prefixes = [zlib.crc32(low[_RUNGS[rung] : known], ladder[rung])]
+        texts = map(low.__getitem__, map(slice, cuts, cuts[1:]))
+        prefixes.extend(map(zlib.crc32, texts, prefixes))  # Each seeds the next.
+        names = list(map(hash, zip(repeat(hash(tenant)), passages)))
+        seen = list(map(self._recent.get, names, map(self._older.get, names)))
+        parted_at, repeated, parted_key = known, 0, own_key
+        for i, (end, prefix, its_ladder, its_key) in zip(
             compress(range(len(seen)), seen), filter(None, seen), strict=True
         ):
             if end > known and prefix == prefixes[i + 1]:
-                parted_at, repeated = end, 0
-            elif end > known and other_ladder[rung] == ladder[rung]:
+                parted_at, repeated, parted_key = end, 0, its_key
+            elif end > known and its_key == own_key and its_ladder[rung] == ladder[rung]:
                 repeated += len(passages[i])
-        self._recent.update(zip(keys, zip(cuts[1:], prefixes[1:], repeat(ladder)), strict=True))
+        records = zip(cuts[1:], prefixes[1:], repeat(ladder), repeat(own_key))
+        self._recent.update(zip(names, records, strict=True))
         if len(self._recent) >= self._capacity:
             self._older, self._recent = self._recent, {}
-        return Repeat(parted_at, 0 if repeated and self._in_reply(tokens, known) else repeated)
+        if repeated and self._in_reply(tokens, known):
+            repeated = 0
+        return Repeat(parted_at, repeated, parted_key != own_key)
 
 
-def _ladder(tokens: memoryview) -> tuple[int, ...]:
+def _ladder(low: bytes) -> tuple[int, ...]:
     """A tuple, so that the collector of cycles soon stops visiting the passages that hold it."""
     ladder = [0]
-    spans = map(tokens.__getitem__, _SPANS[: bisect_right(_RUNGS, len(tokens)) - 1])
+    spans = map(low.__getitem__, _SPANS[: bisect_right(_RUNGS, len(low)) - 1])
     ladder.extend(map(zlib.crc32, spans, ladder))  # Each seeds the next.
     return tuple(ladder)
 
 
-def _passages(tokens: memoryview) -> list[bytes]:
-    """Each ends at a small hash of three tokens, so that two prompts soon fall in step."""
-    low = tokens.tobytes()[:: tokens.itemsize]
+def _hashes(low: bytes) -> bytes:
+    """A hash of every three tokens. Passages end at small ones, so two prompts fall in step."""
     mixed = 0
     for shift, shuffle in enumerate(_SHUFFLES):
         mixed ^= int.from_bytes(low.translate(shuffle)) >> 8 * shift
-    return _PASSAGE.findall(mixed.to_bytes(len(low)))
+    return mixed.to_bytes(len(low))

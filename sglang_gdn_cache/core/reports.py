@@ -44,24 +44,34 @@ def report(
     repeats: Repeats | None,
     stats: Stats,
 ) -> Report:
-    """Also counts the request. Its reason is the cause that cost it the most tokens."""
+    """Count a request under the cause that cost it the most tokens, and write its report.
+
+    Repetition is found by comparing clients' texts, and would let one client guess another's. So
+    the counts have all of it, and a report only what comes from the request's own salt.
+    """
     kv_matched = max(request.kv_matched, restored)
     loss = evidence.deepest(request, restored, request.match_limit)
     if left_below is not None and left_below.depth - restored >= placement.slack:
         loss = left_below._replace(depth=max(left_below.depth, loss.depth if loss else 0))
     reason, lost = explain(kv_matched, restored, loss, placement.slack)
-    known = restored + lost
-    seen = repeats.observe(request.tokens, request.namespace, known) if repeats else Repeat(known)
-    repeat = None
+    known, (key, salt) = restored + lost, request.namespace
+    tenant = request.adapter, salt
+    seen = repeats.observe(request.tokens, tenant, known, key) if repeats else Repeat(known)
+    repeat, losses = None, {reason: lost}
     if _is_capped(request, kv_matched, reason, placement):
-        reason, lost = Reason.PROMPT_LOGPROBS, seen.parted_at - restored
+        reason = Reason.PROMPT_LOGPROBS
+        losses = {reason: seen.parted_at - restored}
+    elif seen.other_key and seen.parted_at - known >= LEAST_REPEATED:
+        losses[Reason.OTHER_KEY] = seen.parted_at - known
     elif seen.tokens >= max(LEAST_REPEATED, _LEAST_SHARE * request.prompt_length):
-        repeat = seen
-    stats.tokens_lost[reason] += lost
-    if repeat is not None:
-        stats.tokens_lost[Reason.VARIES_EARLY] += repeat.tokens
-        reason = Reason.VARIES_EARLY if repeat.tokens > lost else reason
-    stats.requests[reason] += 1
+        losses[Reason.VARIES_EARLY] = seen.tokens
+        repeat = seen if request.is_salted and not seen.other_key else None
+    worst = reason
+    for cause, tokens in losses.items():
+        stats.tokens_lost[cause] += tokens
+        worst = cause if tokens > losses[worst] else worst
+    stats.requests[worst] += 1
+    reason = reason if repeat is None else worst
     stats.prompt_tokens += request.prompt_length
     stats.tokens_restored += restored
     stats.tier_restores[tier] += bool(restored)

@@ -4,7 +4,8 @@ import zlib
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction import Visit
 from sglang_gdn_cache.core.placement import Boundaries, Place, Point
@@ -19,11 +20,11 @@ class Phase(Enum):
     DECODING = auto()
 
 
-class Trace(NamedTuple):
+class Trace(Struct, frozen=True, gc=False):
     """What is needed to recognise a prefix once its tokens are gone. See `misses.py`."""
 
     prefix: Prefix
-    shelf: tuple[Namespace, int]
+    shelf: int
     ending: int
 
 
@@ -45,10 +46,13 @@ class Request:
     """The prompt, and then the reply as far as the host has caught up with it."""
     prompt_length: int
     namespace: Namespace = (None, None)
+    is_salted: bool = False
+    """Whether the client sent a `cache_salt`, so that all in its namespace is its own."""
+    adapter: str | None = None
     last_depth: int = 0
     """Its depth if it runs to its length limit; the last token is never fed back."""
-    may_stop: bool = True
-    """Whether it can end sooner."""
+    will_continue: bool = False
+    """Whether the next prompt is known to hold all of this reply, as in a streaming session."""
     may_save: bool = True
     """False if its token ids alone do not determine its state."""
     saves_reply: bool = True

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NewType
+
+from msgspec import Struct
 
 SlotId = NewType("SlotId", int)
 """The allocator's name for a slot. The slot's place in the pool is known on the device alone."""
@@ -24,8 +25,7 @@ class Role(StrEnum):
     CHECKPOINT = "checkpoint"
 
 
-@dataclass(eq=False, slots=True)
-class Slot:
+class Slot(Struct, eq=False, gc=False):
     """One recurrent state, from the time it leaves the free list until it returns."""
 
     id: SlotId

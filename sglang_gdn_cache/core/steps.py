@@ -194,7 +194,7 @@ class Steps:
         if not request.may_save:
             return None
         start = max(depth, request.prefill_end + 1)
-        return self.placement.reply_point(start, request.last_depth, request.may_stop)
+        return self.placement.reply_point(start, request.last_depth, request.will_continue)
 
     def _copy(self, step: _Step, request: Request, point: Point) -> None:
         save = self.saves.standbys.get(request) if point.place is Place.DECODE else None

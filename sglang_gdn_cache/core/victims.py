@@ -33,6 +33,8 @@ class Victims:
         Each comes with the checkpoint that was nearest above it when it was noted.
         """
         self._stateless_below: dict[Node, Node] = {}
+        self._has_filled = False
+        """Whether a checkpoint has had to leave. Until then, no save is at another's expense."""
 
     def admitted(self, request: Request) -> None:
         hit = self._tree.node_of(request)
@@ -41,7 +43,7 @@ class Victims:
 
     def is_extra(self, request: Request, place: Place) -> bool:
         """Whether a save is past the one that each request gets while no prompt comes back."""
-        return self.policy.in_drought and (
+        return (self._has_filled and self.policy.in_drought) and (
             place in _GUESSES or (place in _IN_REPLY and request.saved > request.restored)
         )
 
@@ -70,6 +72,7 @@ class Victims:
 
     def removed(self, node: Node) -> None:
         if node in self.policy.checkpoints:
+            self._has_filled = True
             self.policy.remove(node)
             self._favours.removed(node)
             self._stateless_below.pop(node, None)

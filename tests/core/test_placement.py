@@ -78,14 +78,20 @@ def test_chunk_ends_are_saved_no_closer_than_the_setting(chunk, first):
 
 
 @quick
-@given(PAGES, st.integers(1, 600), st.integers(0, 900), st.booleans())
-def test_a_reply_is_saved_no_more_often_than_stock_does_and_at_its_last_page(
-    page, first, new_tokens, may_stop
-):
+@given(cases(Placement))
+def test_a_prompt_leaves_a_checkpoint_within_16_tokens_of_stocks(case):
+    placement, prompt, _ = case
+    stocks = prompt.length // placement.grid * placement.grid
+    assert max([prompt.restored, *depths(prefill(*case))]) >= stocks - 16
+
+
+@quick
+@given(PAGES, st.integers(1, 600), st.integers(0, 900))
+def test_a_reply_is_saved_where_stock_does_and_at_its_last_page(page, first, new_tokens):
     last, saved, depth = first + new_tokens, [], first
-    while point := Placement(page).reply_point(depth, last, may_stop):
+    while point := Placement(page).reply_point(depth, last):
         saved.append(point.depth)
         depth = point.depth + 1
     stocks = [depth for depth in range(first, last) if depth % 256 == 0]
     last_page = [depth for depth in range(first, last) if depth == last // page * page]
-    assert saved == sorted({*(stocks if may_stop else stocks[-1:]), *last_page})
+    assert saved == sorted({*stocks, *last_page})

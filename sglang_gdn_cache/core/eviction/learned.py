@@ -40,9 +40,9 @@ class Learned(Policy):
     def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
         candidate = self._candidate(-1, depth, parent)
         claim = self._log.claim(visit, depth, place)
-        candidate.claims.append(claim)
+        candidate.claims = (claim,)
         if candidate.parent and claim.holder is None:
-            self._hold(candidate.parent, [claim])
+            self._hold(candidate.parent, (claim,))
             self._rank(candidate.parent)
         return self._score(candidate, place is Place.REPLY)
 
@@ -90,16 +90,16 @@ class Learned(Policy):
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         claims = checkpoint.claims
         if is_leaf and checkpoint.children:
-            claims = [claim for each in _with_sunk(checkpoint) for claim in each.claims]
+            claims = tuple(claim for each in _with_sunk(checkpoint) for claim in each.claims)
         return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
     def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
         claim = self._log.claim(visit, checkpoint.depth, place)
         if claim.holder is not None:
             holder = self.checkpoints[claim.holder]
-            holder.claims.remove(claim)
+            holder.claims = tuple(each for each in holder.claims if each is not claim)
             self._rank(holder)
-        self._hold(checkpoint, [claim])
+        self._hold(checkpoint, (claim,))
 
     def _removed(self, checkpoint: Checkpoint) -> None:
         for claim in checkpoint.claims:
@@ -107,7 +107,7 @@ class Learned(Policy):
         if checkpoint.parent:
             self._hold(checkpoint.parent, checkpoint.claims)
 
-    def _hold(self, checkpoint: Checkpoint, claims: list[Claim]) -> None:
+    def _hold(self, checkpoint: Checkpoint, claims: tuple[Claim, ...]) -> None:
         for claim in claims:
             claim.holder = checkpoint.key
         checkpoint.claims += claims
@@ -116,7 +116,7 @@ class Learned(Policy):
             others.sort(key=self._log.rate, reverse=True)
             for claim in others[_MAX_CLAIMS - 1 :]:
                 claim.holder = None
-            checkpoint.claims = [own, *others[: _MAX_CLAIMS - 1]]
+            checkpoint.claims = (own, *others[: _MAX_CLAIMS - 1])
 
     def _claim_changed(self, holder: int) -> None:
         checkpoint = self.checkpoints[holder]

@@ -25,7 +25,7 @@ class Checkpoint:
     kept: bool = False
     """Whether it stays for as long as a checkpoint below it does."""
     stamp: float = 0.0
-    claims: list[Claim] = field(default_factory=list)
+    claims: tuple[Claim, ...] = ()
     rank: "tuple[Ranking, _Entry] | None" = None
     """The ranking that it stands in, and its entry there."""
     is_aside: bool = False

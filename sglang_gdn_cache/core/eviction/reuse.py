@@ -9,6 +9,8 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement import Place
 from sglang_gdn_cache.core.prefix import fingerprint
@@ -24,6 +26,12 @@ DROUGHT = 128
 _ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
 
 
+class Endings(Struct, eq=False, gc=False):
+    """The names of a request's claims for the next turn, which needs only one of them."""
+
+    names: tuple[int, ...] = ()
+
+
 @dataclass(eq=False, slots=True)
 class Visit:
     """One request, as the policy sees it."""
@@ -37,8 +45,7 @@ class Visit:
     resumed: int = 0
     """The depth at which it would restore if nothing were ever evicted."""
     tick: int = 0
-    endings: "list[Claim]" = field(default_factory=list)
-    """Its claims for the next turn, which needs only one of them."""
+    endings: Endings = field(default_factory=Endings)
     owner: object = None
     """Passed on to its checkpoints, for `Policy.protects`."""
 
@@ -48,8 +55,7 @@ class Visit:
         return fingerprint(self.tokens, start, depth, self.namespace)
 
 
-@dataclass(eq=False, slots=True)
-class Claim:
+class Claim(Struct, eq=False, gc=False):
     """A prefix at which a save was wanted."""
 
     name: int
@@ -68,7 +74,7 @@ class Claim:
     """An index into AGES."""
     holder: int | None = None
     """The checkpoint at which this claim's next request would restore."""
-    endings: "list[Claim] | None" = None
+    endings: Endings | None = None
     """Those of the request that made it, until the next turn has come."""
 
 
@@ -86,7 +92,8 @@ class ReuseLog:
         # The same at a coarser grain, so that a long prompt looks at few cells.
         self._blocks: Counter[int] = Counter()
         # Claims reach each age in the order of their birth, so aging needs no scan.
-        self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES]
+        # The last age has no end, and so no queue.
+        self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES[1:]]
 
     def rate(self, *claims: Claim) -> float:
         """The reuses for each tick held that all of `claims` promise."""
@@ -152,7 +159,7 @@ class ReuseLog:
             claim.cohort.leave(claim.age, reused=False)
         if place in _ENDS_A_TURN:
             claim.endings = visit.endings
-            visit.endings.append(claim)
+            visit.endings.names += (name,)
         self._start(claim, cohort)
         if len(self._claims) > MAX_CLAIMS:
             self.forget(next(iter(self._claims.values())))
@@ -178,10 +185,10 @@ class ReuseLog:
 
     def _supersede(self, used: Claim) -> None:
         """The conversation has moved on, and its new turn will leave deeper checkpoints."""
-        endings, used.endings = used.endings or [], None
+        endings, used.endings = used.endings or Endings(), None
         self._start(used, self._survival.cohort(("superseded", used.place, True)), True)
-        for claim in endings:
-            if claim.endings is endings and not claim.uses:
+        for claim in map(self._claims.get, endings.names):
+            if claim is not None and claim.endings is endings and not claim.uses:
                 claim.endings = None
                 claim.cohort.leave(claim.age, reused=False)
                 self._start(claim, self._survival.cohort(("superseded", claim.place, False)), True)
@@ -212,13 +219,14 @@ class ReuseLog:
         if self._clock - self._aged < _AGING_TICKS:
             return
         self._aged = self._clock
-        for age, queue in enumerate(self._aging[:-1]):
+        for age, queue in enumerate(self._aging):
             while queue and queue[0][0] + AGES[age + 1] <= self._clock:
                 entry = _, life, claim = queue.popleft()
                 if life == claim.life:
                     claim.cohort.survive(age)
                     claim.age = age + 1
-                    self._aging[age + 1].append(entry)
+                    if claim.age < len(self._aging):
+                        self._aging[claim.age].append(entry)
                     if claim.holder is not None:
                         self._on_change(claim.holder)
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from sglang.srt.runtime_context import get_exec, get_serving
 
+from sglang_gdn_cache.core.prefix import short_name
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.engine.frontend.hints import positions_of, ttls_of
 from sglang_gdn_cache.engine.frontend.markers import Markers
@@ -41,9 +42,12 @@ class Requests:
             req.rid,
             req.full_untruncated_fill_ids,
             length,
-            namespace=(req.extra_key, req.cache_salt),
+            namespace=(short_name(req.extra_key), short_name(req.cache_salt)),
+            # SGLang also writes a salt of its own there, for some prompts with media.
+            is_salted=req._user_cache_salt is not None,
+            adapter=req.lora_id,
             last_depth=length + max(sampling.max_new_tokens - 1, 0),
-            may_stop=not sampling.ignore_eos,
+            will_continue=req.session is not None and req.session.streaming,
             may_save=not req.skip_radix_cache_insert
             and req.bidir_prefix_len < 0
             and req.beam_group is None,
