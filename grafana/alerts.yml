@@ -34,3 +34,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} loses {{ $value | humanizePercentage }} of its prompt tokens at shared prefixes that had no checkpoint."
           description: Clients can mark a prefix's end with cache_control or prompt_cache_breakpoint.
+
+      - alert: GdnCacheHoldsRequestsBack
+        expr: max by (instance, model_name) (max_over_time(sglang:gdn_cache_longest_hold_seconds[5m])) > 30
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has held a request back for {{ $value | humanizeDuration }}."
+          description: The contexts in use outgrow the memory. The log's "GDN cache held" lines name each request. Add memory or replicas, or lower --gdn-cache-max-hold-seconds.

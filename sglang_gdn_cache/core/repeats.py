@@ -62,7 +62,7 @@ class Repeats:
     def observe(
         self, tokens: "array[int]", tenant: Hashable, known: int, key: Hashable = None
     ) -> Repeat:
-        """Compare a stretch of a prompt, past its first `known` tokens, with its tenant's others."""
+        """Compare a stretch of a prompt, past its first `known` tokens, with its tenant's."""
         if len(tokens) - known < LEAST_REPEATED:
             return Repeat(known)
         # A prompt has hundreds of passages, so only those seen before are handled in Python.

@@ -23,5 +23,7 @@ class Stats:
     prompt_tokens: int = 0
     held_back: int = 0
     held_back_seconds: float = 0.0
+    held_back_tokens: int = 0
+    # These two also fall.
     held_back_now: int = 0
-    """The one count that also falls."""
+    longest_hold: float = 0.0

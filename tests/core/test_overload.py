@@ -199,3 +199,40 @@ def test_the_lease_follows_a_change_of_load():
         pauses.record(8.0, returned=True)
     pauses.fit([])
     assert short > 1 and pauses.lease(worth=3) == 0
+
+
+def test_a_few_thousand_tokens_are_not_held_beside_large_contexts_though_small_ones_run():
+    load = Load()
+    for name in range(20, 40):
+        load.gate.start(load.arrive(name, 100), 0, load.now)
+    assert load.held(load.arrive(9), load.arrive(8, SIZE // 10)) == [True, False]
+
+
+def test_a_request_waits_in_proportion_to_what_it_would_displace():
+    load = Load(room=3.9)
+    for name in (1, 2, 3):
+        load.arrive(name)
+    requests = [load.arrive(10 + part, SIZE * part // 100) for part in (100, 22, 15)]
+    assert load.held(*requests) == [True, True, True]
+    load.now += BOUND / 4
+    assert load.held(*requests) == [True, True, False]
+
+
+def test_a_retry_keeps_the_place_and_the_bound_of_the_request_that_it_repeats():
+    load = Load()
+    for name in (1, 2, 3):
+        load.arrive(name)
+    first = load.arrive(9)
+    load.now += 1
+    later = load.arrive(8)
+    assert load.held(first, later) == [True, True]
+    load.gate.leave(first, load.now)
+    load.now += BOUND / 2
+    retry = load.arrive(9)
+    assert load.held(later, retry) == [True, True]
+    for waiting in list(load.gate._returned):  # There is room for one now.
+        load.gate.leave(waiting, load.now)
+    assert load.held(later, retry) == [True, False]
+    assert retry.arrived == first.arrived
+    load.gate.start(retry, 0, load.now)
+    assert load.arrive(9).arrived == load.now

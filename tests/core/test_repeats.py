@@ -23,6 +23,13 @@ def test_what_follows_a_varying_start_is_counted_at_any_shift(seed):
     assert 1750 < found.tokens <= 2000
 
 
+def test_a_long_prompt_is_compared_in_few_passages():
+    repeats, body = Repeats(), text(0, 32_000)
+    observe(repeats, [1], body)
+    assert len(repeats._recent) < 200
+    assert 30_000 < observe(repeats, [2, 3], body).tokens <= 32_000
+
+
 def test_reordered_blocks_are_repeats():
     repeats, tools = Repeats(), [text(i, 400) for i in range(4)]
     observe(repeats, *tools)

@@ -53,6 +53,14 @@ def test_a_document_that_keeps_coming_back_outlasts_the_one_offs():
 def test_a_prompt_too_short_for_a_save_keeps_that_of_its_reply(monkeypatch):
     monkeypatch.setattr(reuse, "DROUGHT", 0)
     with open_rig() as rig:
+        one_offs(rig, 24)
         chat = rig.ask(text(30), 100)
         assert rig.core.policy.in_drought
         assert rig.ask(rig.next_turn(chat)).gdn_report["restored"] >= 129
+
+
+def test_with_memory_to_spare_a_reply_is_saved_whatever_came_before(monkeypatch):
+    monkeypatch.setattr(reuse, "DROUGHT", 0)
+    with open_rig() as rig:
+        chat = rig.ask(text(100), 200)
+        assert rig.ask(rig.next_turn(chat)).gdn_report["restored"] >= 299

@@ -68,6 +68,7 @@ def test_every_count_in_the_stats_has_a_metric(samples):
         f"{PREFIX}bytes",
     }
     expected ^= {f"{PREFIX}held_back_now_total", f"{PREFIX}held_back"}
+    expected ^= {f"{PREFIX}longest_hold_total", f"{PREFIX}longest_hold_seconds"}
     assert {sample.name for sample in samples} == expected
 
 

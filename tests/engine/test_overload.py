@@ -1,5 +1,6 @@
 """The gate within SGLang's scheduler, on a clock that the steps drive."""
 
+import logging
 import os
 import time
 from contextlib import contextmanager
@@ -73,6 +74,37 @@ def test_the_same_request_is_held_without_those():
         cold(rig)
         rig.step()
         assert rig.core.stats.held_back == 1
+
+
+def test_a_short_first_question_is_passed_by_no_later_request():
+    with agents() as rig:
+        cold(rig)
+        question = rig.submit(text(421, 6))
+        take_turns(rig)
+        assert question.finished() and "held_seconds" not in question.gdn_report
+
+
+def test_the_report_the_log_and_the_counts_say_who_was_held_and_for_how_long(caplog):
+    with agents() as rig, caplog.at_level(logging.INFO, "sglang_gdn_cache"):
+        req, stats, longest = cold(rig), rig.core.stats, 0
+        while not req.finished():
+            take_turns(rig)
+            longest = max(longest, stats.longest_hold)
+        seconds = req.gdn_report["held_seconds"]
+        assert BOUND / 4 < longest <= seconds <= stats.held_back_seconds
+        assert stats.held_back_tokens == stats.held_back * SIZE
+        assert f"held request '{req.rid}' for {seconds:.1f} s, until it started" in caplog.text
+
+
+def test_a_retry_is_answered_within_the_bound_of_its_first_attempt():
+    with agents() as rig:
+        req, start = cold(rig), rig.scheduler.forward_ct
+        while not req.finished() and rig.scheduler.forward_ct < start + 2 * BOUND:
+            take_turns(rig)
+            if not req.output_ids and not req.kv.holds_kv:
+                rig.abort(req)
+                req = cold(rig)
+        assert BOUND / 2 < rig.scheduler.forward_ct - start <= BOUND + 10
 
 
 def test_a_hold_ends_well_before_sglangs_queue_timeout():

@@ -73,13 +73,13 @@ def timestamp(server, cured=False):
     rules, reports = words("rules", 900), []
     for now in ("09:15", "10:42", "23:07"):
         system, question = (rules, f"{now}?") if cured else (f"{now} {rules}", "?")
-        reports.append(chat(server, system, question, tools=tools("a")))
+        reports.append(chat(server, system, question, tools=tools("a"), cache_salt="mine"))
     return reports[1:]
 
 
 def tool_order(server, cured=False):
     orders = [sorted(order) if cured else order for order in ("abcd", "dcba")]
-    return [chat(server, "Be brief.", tools=tools(*order)) for order in orders][1:]
+    return [chat(server, "Be brief.", tools=tools(*each), cache_salt="mine") for each in orders][1:]
 
 
 def billing(server):
@@ -88,7 +88,7 @@ def billing(server):
         system = [{"type": "text", "text": text} for text in texts]
         messages = [{"role": "user", "content": "?"}]
         body = {"model": "m", "max_tokens": 1, "system": system, "messages": messages}
-        return server.post("/v1/messages", body).json()["gdn_cache"]
+        return server.post("/v1/messages", body | {"cache_salt": "mine"}).json()["gdn_cache"]
 
     return [send(call) for call in ("1a2b", "9f8e")][1:]
 
@@ -152,7 +152,6 @@ MANY, LONG, TOO_MUCH = (20, 200), (4, 800), (12, 1500)
         (tool_order, (), "varies_early"),
         (logprobs, (), "prompt_logprobs"),
         (tenant, ("cache_salt",), "new_prompt"),
-        (tenant, ("prompt_cache_key",), "new_prompt"),
         (document, (), "not_checkpointed"),
     ],
 )
@@ -195,9 +194,11 @@ class TestCausesThatTheOperatorCures:
         template.write_text(PLAIN_TEMPLATE)
         flags = "--max-mamba-cache-size", 8, "--max-running-requests", 8
         flags += "--gdn-cache-billing-header", "keep", "--chat-template", template
+        flags += "--gdn-cache-keys", "separate"
         with launch(model, *flags) as server:
             misses(server, billing, "varies_early")
-            misses(server, tenant, "new_prompt", "prompt_cache_key")
+            assert tenant(server, "prompt_cache_key")[0]["reason"] == "new_prompt"
+            assert "--gdn-cache-keys shared" in cure_of(server, "other_key", capsys)
             for case in (rewritten_tail, long_prompt, system_prompt):
                 misses(server, case, "not_checkpointed")
             assert "No checkpoints at message boundaries" in server.log.read_text()
@@ -208,8 +209,7 @@ class TestCausesThatTheOperatorCures:
             misses(server, cycle, "evicted", *MANY)
             assert "raise --max-mamba-cache-size" in cure_of(server, "evicted", capsys)
 
-        flags = "--max-mamba-cache-size", 200, "--gdn-cache-keys", "shared"
-        flags += "--gdn-cache-tail-tokens", 120
+        flags = "--max-mamba-cache-size", 200, "--gdn-cache-tail-tokens", 120
         flags += "--chunked-prefill-size", 512, "--gdn-cache-chunk-tokens", 256
         with launch(model, *flags) as server:
             for case in (billing, rewritten_tail, long_prompt, system_prompt, crowd, newcomer):

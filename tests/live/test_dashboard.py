@@ -147,6 +147,22 @@ def test_each_filter_offers_the_servers_value(prometheus, traffic, variable):
 def test_each_alert_is_calm_on_hits_and_starts_on_its_misses(prometheus, traffic, live):
     calm, _ = traffic
     assert not any(calm.values())
-    for name, started in alerts(prometheus).items():
+    rules = alerts(prometheus)
+    assert rules.pop("GdnCacheHoldsRequestsBack") == []
+    for name, started in rules.items():
         assert [alert["state"] for alert in started] == ["pending"], name
         assert re.match(r"127\.0\.0\.1:\d+ loses [\d.]+%", started[0]["annotations"]["summary"])
+
+
+def test_the_alert_on_holds_fires_once_requests_keep_waiting(tmp_path):
+    series = 'sglang:gdn_cache_longest_hold_seconds{instance="a", model_name="m"}'
+    firing = 'count(ALERTS{alertname="GdnCacheHoldsRequestsBack", alertstate="firing"})'
+    checks = [
+        {"expr": firing, "eval_time": at, "exp_samples": [{"labels": "{}", "value": 1}] * fires}
+        for at, fires in (("9m", False), ("17m", True))
+    ]
+    inputs = [{"series": series, "values": "20x9 90 0 120 0 45 0 0 0"}]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    file = tmp_path / "test.yml"
+    file.write_text(json.dumps({"rule_files": [str(GRAFANA / "alerts.yml")], "tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", file], check=True)

@@ -4,15 +4,16 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
+
+from msgspec import Struct
 
 _FINEST_GRID = 64
 _BLOCKS_IN_MEMORY = 8192
 
 
-@dataclass(eq=False, slots=True)
-class Context:
+class Context(Struct, eq=False, gc=False):
     """One request, from its arrival until its conversation returns or is forgotten."""
 
     tokens: int
@@ -23,19 +24,24 @@ class Context:
     """The fingerprint by which the next turn is known. None for a short prompt."""
     returning: bool = False
     """Whether it continues an earlier context."""
-    sample: array = field(default_factory=lambda: array("q"))
-    """The namespace, then the last token of each block. Empty once the cache is flushed."""
+    sample: bytes = b""
+    """The namespace, then the last token of each block, as int64. Empty after a flush."""
+    prompt: int = 0
+    """The fingerprint by which a retry of it is known."""
+    is_retry: bool = False
+    """Whether it repeats a request that was held, whose time of arrival it then has."""
     paused: float = 0.0
     """When it was answered."""
-    _blocks: array | None = None
+    _blocks: bytes | None = None
 
     def forget_tokens(self) -> None:
-        self.sample, self._blocks = array("q"), None
+        self.sample, self._blocks = b"", None
 
-    def block_ids(self) -> array:
+    def block_ids(self) -> bytes:
         """Equal ids stand for a shared prefix. A collision only lets more requests in."""
         if self._blocks is None:
-            self._blocks = array("q", accumulate(self.sample, lambda *pair: hash(pair)))[1:]
+            ids = accumulate(array("q", self.sample), lambda *pair: hash(pair))
+            self._blocks = array("q", ids)[1:].tobytes()
         return self._blocks
 
 
@@ -62,5 +68,6 @@ class Capacity:
         return self.grid * sum(_common(*neighbours) for neighbours in pairwise(ordered))
 
 
-def _common(one: array, other: array) -> int:
+def _common(left: bytes, right: bytes) -> int:
+    one, other = memoryview(left).cast("q"), memoryview(right).cast("q")
     return bisect_left(range(min(len(one), len(other))), True, key=lambda at: one[at] != other[at])

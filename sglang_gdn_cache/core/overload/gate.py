@@ -1,14 +1,20 @@
 """Holds a cold request back while it would displace contexts that are in use."""
 
+import math
 from array import array
+from collections import OrderedDict
 
 from sglang_gdn_cache.core.eviction import Visit
 from sglang_gdn_cache.core.overload.contexts import Capacity, Context
 from sglang_gdn_cache.core.overload.leases import Leases
 from sglang_gdn_cache.core.overload.stalls import Stalls
 
-# A request this many times smaller than the running ones displaces too little to be held.
-_SMALL = 8
+# What a request displaces is its uncached tokens, as a part of a typical resident context. Up to
+# the first part it is never held, and from there its bound grows to the whole at the second.
+_NEVER_HELD, _FULLY_HELD = 1 / 8, 1 / 4
+# So few tokens take less room than one state, whatever the size of the contexts.
+_NEGLIGIBLE_TOKENS = 512
+_MOST_PLACES = 4096
 # Contexts grow with every turn, and one that outgrows the memory evicts another whole.
 _GROWTH = 1.05
 # Doubtful room is counted on for as long as it loses no more than this part of the returns.
@@ -34,8 +40,14 @@ class Gate:
         """Waiting requests, with the turn before, whose room is kept until they start."""
         self._seen = 0.0
         """Every request that arrived before this time is known. A busy scheduler looks late."""
-        self._blocked = False
-        """Whether this pass has held a request, behind which the other cold ones stay."""
+        self._first_held = math.inf
+        """The earliest arrival that this pass has held. Other cold requests stay behind it."""
+        self._places: OrderedDict[int, float] = OrderedDict()
+        """When each prompt that was held and has not started first arrived, by its fingerprint."""
+        self._retries: dict[Context, None] = {}
+        """The held requests that took an earlier place, and so stand too far back in the queue."""
+        self._typical_tokens = 0.0
+        """The size of the context that the average resident token belongs to."""
         self._looked = True
         """Whether the whole queue has been seen since a held request last started."""
         self._lease_seconds = {False: 0.0, True: 0.0}
@@ -50,14 +62,19 @@ class Gate:
         grid, previous = self._capacity.grid, self._leases.resume(visit, arrived)
         sample = array("q", [visit.namespace]) + visit.tokens[grid - 1 : visit.prompt_len : grid]
         name = self._leases.name(visit)
-        context = Context(visit.prompt_len, arrived, priority, name, previous is not None, sample)
+        context = Context(visit.prompt_len, arrived, priority, name, previous is not None)
+        context.sample = sample.tobytes()
+        context.prompt = visit.fingerprint(visit.prompt_len)
+        # A client that timed out sends its prompt again, perhaps after a pause of its own.
+        if arrived - self._places.get(context.prompt, -math.inf) < 2 * self._max_hold:
+            context.arrived, context.is_retry = self._places[context.prompt], True
         visit.owner = context
         if previous is not None and previous.sample:
             self._returned[context] = previous
         return context
 
     def begin_pass(self) -> None:
-        self._blocked = False
+        self._first_held = math.inf
 
     def saw_whole_queue(self, now: float) -> None:
         self._seen, self._looked = now, True
@@ -70,19 +87,20 @@ class Gate:
         if (
             not self._running
             or now - context.arrived >= self._max_hold
-            or (context.tokens - hit) * _SMALL * len(self._running) <= self._running_tokens
+            or context.tokens - hit <= _NEGLIGIBLE_TOKENS
         ):
             return False
         was_held = context in self.held
         residents_first = was_held and (self._returned or not self._looked)
-        if not (self._blocked or residents_first) and (
+        if not (self._is_behind(context) or residents_first) and (
             not self._lacks_room(context, now) or (was_held and self._is_late(now))
         ):
             return False
-        if context.priority > self._lowest_priority:
+        if context.priority > self._lowest_priority or self._has_paid(context, hit, now):
             return False
-        self._blocked = True
-        self.held[context] = None
+        self._first_held = min(self._first_held, context.arrived)
+        if not was_held:
+            self._hold(context)
         return True
 
     def protects(self, owner: object) -> bool:
@@ -98,6 +116,7 @@ class Gate:
         self._learn_from_return(context, lost=2 * hit < context.tokens)
         self._looked = self._looked and context not in self.held
         self._stop_waiting(context)
+        self._places.pop(context.prompt, None)
         self._running[context] = None
         self._running_tokens += context.tokens
         self._prefilling[context] = max(context.tokens - hit, 0)
@@ -123,8 +142,31 @@ class Gate:
         self._leases.flush()
         self._returned.clear()
 
+    def _is_behind(self, context: Context) -> bool:
+        """Whether another held request goes first: in the queue's order, but for retries."""
+        return self._first_held < (context.arrived if context.is_retry else math.inf) or any(
+            retry.arrived < context.arrived and retry.priority >= context.priority
+            for retry in self._retries
+        )
+
+    def _has_paid(self, context: Context, hit: int, now: float) -> bool:
+        """Whether a request has waited in proportion to what it would displace."""
+        displaced = (context.tokens - hit) / self._typical_tokens
+        share = (displaced - _NEVER_HELD) / (_FULLY_HELD - _NEVER_HELD)
+        return now - context.arrived >= share * self._max_hold
+
+    def _hold(self, context: Context) -> None:
+        self.held[context] = None
+        self._places[context.prompt] = context.arrived
+        if len(self._places) > _MOST_PLACES:
+            self._places.popitem(last=False)
+        if context.is_retry:
+            self._retries[context] = None
+            self.held = dict.fromkeys(sorted(self.held, key=lambda each: each.arrived))
+
     def _stop_waiting(self, context: Context) -> None:
         self.held.pop(context, None)
+        self._retries.pop(context, None)
         self._returned.pop(context, None)
 
     def _learn_from_return(self, context: Context, lost: bool) -> None:
@@ -143,7 +185,9 @@ class Gate:
         paused = [*self._returned.values(), *self._leases.leased(self._seen, seconds)]
         residents = [*self._running, *paused]
         self._lowest_priority = min(resident.priority for resident in residents)
-        tokens = context.tokens + sum(resident.tokens for resident in residents)
+        sizes = [resident.tokens for resident in residents]
+        self._typical_tokens = sum(size * size for size in sizes) / sum(sizes)
+        tokens = context.tokens + sum(sizes)
         capacity, states = self._capacity, 1 + len(residents)
         if capacity.fits(_GROWTH * tokens + self._distrusted, states):
             return False

@@ -57,8 +57,9 @@ class Settings:
         choices=("drop", "keep"),
     )
     keys: str = _option(
-        "separate",
-        "Whether requests with different prompt_cache_key values have separate caches.",
+        "shared",
+        "Whether requests with different prompt_cache_key values share checkpoints, as in stock "
+        "SGLang, or have separate caches. A cache_salt always separates.",
         choices=("separate", "shared"),
     )
     max_hold_seconds: int = _option(

@@ -23,11 +23,13 @@ _COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
     "evictions": ("Checkpoints evicted from the device, to the host or for good.", None, ()),
     "tier_evictions": ("Checkpoints lost, by where they were.", "tier", (Tier.DEVICE, Tier.HOST)),
     "held_back_seconds": ("The time for which requests have been held back.", None, ()),
+    "held_back_tokens": ("Prompt tokens of the requests that have been held back.", None, ()),
 }
 # The client files a counter under its name without `_total`, where it would merge with the gauge.
 _HELD_BACK = {
     "held_back": ("held_back_total", "Requests that have been held back. It only grows."),
     "held_back_now": ("held_back", "Requests that are held back now."),
+    "longest_hold": ("longest_hold_seconds", "The longest wait so far among those held back now."),
 }
 
 

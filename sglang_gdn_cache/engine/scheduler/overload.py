@@ -1,6 +1,7 @@
 """Puts `core.overload`'s gate before SGLang's admission, on a clock that all ranks share."""
 
 import copy
+import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +22,13 @@ _PASS_SECONDS = 0.25
 # How often a held request is matched again, in case another has computed its prefix.
 _MATCH_SECONDS = 5.0
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class _Hold:
     hit: int
+    since: float
     matched: float
     counted: float
     """The time up to which the metrics have its wait."""
@@ -74,6 +78,7 @@ class Overload:
                 return False
             for hold in self._held.values():
                 self._count(hold)
+            self._count_those_held()
         # SGLang skips some requests without asking, as for an adapter, but never stops at a hold.
         if self._ended_on_hold is not None:
             self.gate.saw_whole_queue(self._ended_on_hold)
@@ -121,9 +126,10 @@ class Overload:
                 req.init_next_round_input(self._cache, defer_cow_slot=True)
             return False
         if hold is None:
-            self._held[req] = _Hold(hit, now, now)
+            self._held[req] = _Hold(hit, now, now, now)
             self._stats.held_back += 1
-            self._stats.held_back_now = len(self._held)
+            self._stats.held_back_tokens += context.tokens
+            self._count_those_held()
         elif not hold.blank:
             hold.hit, hold.matched = hit, now
         backports.drop_state_source(req.kv)
@@ -135,7 +141,8 @@ class Overload:
         if self.max_hold:
             context = self._prefilling[req] = self._context_of(req)
             self.gate.start(context, req.prefix_len, self.clock.now())
-            self._stop_waiting(req)
+            if (seconds := self._stop_waiting(req, "started")) is not None:
+                vars(req)["gdn_report"]["held_seconds"] = round(seconds, 3)
 
     def processed(self) -> None:
         """A step's result has been processed."""
@@ -150,7 +157,7 @@ class Overload:
     def released(self, req: Req, answered: bool) -> None:
         if (context := getattr(req, "gdn_context", None)) is not None:
             self._prefilling.pop(req, None)
-            self._stop_waiting(req)
+            self._stop_waiting(req, "was aborted")
             self.gate.leave(context, self.clock.now(), req.seqlen if answered else None)
             self._next_pass = -math.inf
 
@@ -163,11 +170,26 @@ class Overload:
             self._waiting[req] = None
         return context
 
-    def _stop_waiting(self, req: Req) -> None:
+    def _stop_waiting(self, req: Req, outcome: str) -> float | None:
+        """Returns the seconds for which `req` was held, if it was."""
         self._waiting.pop(req, None)
-        if (hold := self._held.pop(req, None)) is not None:
-            self._count(hold)
-            self._stats.held_back_now = len(self._held)
+        if (hold := self._held.pop(req, None)) is None:
+            return None
+        self._count(hold)
+        self._count_those_held()
+        seconds = hold.counted - hold.since
+        if self._ranks.is_first:
+            logger.info(
+                "GDN cache held request %.80r for %.1f s, until it %s. It had %d prompt tokens, "
+                "%d of them cached.",
+                *(req.rid, seconds, outcome, len(req.origin_input_ids), hold.hit),
+            )
+        return seconds
+
+    def _count_those_held(self) -> None:
+        oldest = next(iter(self._held.values()), None)
+        self._stats.held_back_now = len(self._held)
+        self._stats.longest_hold = self.clock.now() - oldest.since if oldest else 0.0
 
     def _count(self, hold: _Hold) -> None:
         self._stats.held_back_seconds += self.clock.now() - hold.counted

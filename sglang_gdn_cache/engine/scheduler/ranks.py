@@ -22,6 +22,13 @@ class Ranks:
         # A stage runs ahead of the next, so it waits for a send only once that must have arrived.
         self._sends = PPSyncSendWindow(groups.pp_sync_window + 1)
 
+    @property
+    def is_first(self) -> bool:
+        groups = self._groups
+        return not groups.pp_rank and (
+            groups.tp_world_size == 1 or not torch.distributed.get_rank(groups.tp_group)
+        )
+
     def first(self, number: float) -> float:
         """The `number` of the first stage's first rank."""
         groups, stage = self._groups, self._groups.pp_rank

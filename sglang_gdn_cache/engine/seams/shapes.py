@@ -44,7 +44,6 @@ class Stream(Protocol):
 @shape_of("sampling.sampling_params.SamplingParams")
 class SamplingParams(Protocol):
     max_new_tokens: int
-    ignore_eos: bool
     custom_params: object
 
 
@@ -82,6 +81,8 @@ class Req(Protocol):
     sampling_params: SamplingParams
     extra_key: str | None
     cache_salt: str | None
+    _user_cache_salt: str | None
+    lora_id: str | None
     kv: ReqKv
     seqlen: int
     prefix_len: int
@@ -98,6 +99,7 @@ class Req(Protocol):
     priority: int
     time_stats: TimeStats
     session: Session | None
+    inherits_session_context: bool
     finished_reason: object
 
     def finished(self) -> bool: ...

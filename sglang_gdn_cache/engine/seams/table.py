@@ -50,6 +50,7 @@ _DROP_BY_NAME = "Let the tree core drop the state of a named node."
 _ANY_DEPTH = "Let a prefill take snapshots at any depths."
 _SESSIONS = "A streaming session's turns run on the tree, and leave it no slot to hold."
 _DECLINE_SESSIONS = "Let a cache decline to hand a request's memory to its session."
+_SESSION_MEDIA = "Namespace a session's media as those of any other request."
 _LIST_STATE = "Let a pool list every tensor of a slot."
 
 _WRAPPED = (
@@ -113,6 +114,13 @@ _WRAPPED = (
         why="Stock's snapshots go to standing tracking slots, which requests no longer hold.",
         upstream=_OWN_CHECKPOINTS,
         points="set_state_checkpoint_owner",
+    ),
+    _wrapped(
+        f"{_SRT}.managers.req.Req.bind_multimodal_cache_namespace",
+        "(self, *, cache_page_size=0)",
+        hook="scheduler.sessions:bind_media_namespace",
+        why="A session's turn with a new image hits the checkpoints of the turn before.",
+        upstream=_SESSION_MEDIA,
     ),
     _wrapped(
         f"{_SCHEDULER}.get_prefill_adder_class",
@@ -410,6 +418,20 @@ _ON_BOTH_ROUTES = (
         _fields("lock"),
         why="Exchanged at admission for a lock on the KV alone.",
         upstream=_OWN_SLOTS,
+    ),
+    *_members(
+        Use.WRITTEN,
+        f"{_SRT}.managers.req.Req",
+        _fields("inherits_session_context session"),
+        why="Hidden while SGLang chooses the namespace for a session's media.",
+        upstream=_SESSION_MEDIA,
+    ),
+    *_members(
+        Use.READ,
+        f"{_SRT}.managers.req.Req",
+        _fields("_user_cache_salt"),
+        why="A report may draw on other prompts only within a salt that the client sent.",
+        upstream="Make the client's own salt public.",
     ),
     *_members(
         Use.WRITTEN,
