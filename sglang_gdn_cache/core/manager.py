@@ -1,6 +1,6 @@
 """The cache's state, and a request's way through it: admit, compute, release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sglang_gdn_cache.core.admission import Admission
 from sglang_gdn_cache.core.catalog import Catalog
@@ -49,6 +49,17 @@ class Manager:
         self._start_empty(self.steps.count)
         if self.repeats is not None:
             self.repeats.clear()
+
+    def weights_changed(self, running: Iterable[Request]) -> None:
+        """No later request will match what is cached, and the `running` ones mix two models."""
+        for request in running:
+            request.may_save = False
+            self.saves.cancel(request)
+        self.admission.leaders.clear()
+        if isinstance(self.victims, TieredVictims):
+            self.victims.discard_all()
+        else:
+            self.victims.evict(lambda: (True, True))
 
     def explain(
         self, request: Request, restored: int, loaded: bool = False, left_below: Loss | None = None

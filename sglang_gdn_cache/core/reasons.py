@@ -24,6 +24,7 @@ class Reason(StrEnum):
     OTHER_KEY = "other_key"
     NOT_LOADED = "not_loaded"
     STORAGE_MISMATCH = "storage_mismatch"
+    STORAGE_UNADOPTED = "storage_unadopted"
     STORAGE_DAMAGED = "storage_damaged"
 
 

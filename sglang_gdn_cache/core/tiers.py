@@ -21,7 +21,7 @@ class TieredVictims(Victims):
     ) -> None:
         super().__init__(tree, allocator, policy, page)
         self._host = host
-        self._host_is_full = False
+        self._host_is_full = self._discards = False
         self._moving = 0.0
         """The score of the device's latest victim."""
 
@@ -36,6 +36,15 @@ class TieredVictims(Victims):
     def free_host(self, tokens: int, slots: int) -> None:
         """Have this much room on the host, if that is possible."""
         self._make_room(tokens, slots)
+
+    def discard_all(self) -> None:
+        """Drop from both tiers all that no request or transfer holds, and move nothing down."""
+        host = self._host
+        self._make_room(host.tokens, 0)
+        self._discards = True
+        self.evict(lambda: (True, True))
+        self._make_room(host.tokens, 0)  # What the device's nodes had above or below them.
+        self._host_is_full = self._discards = False
 
     def unlocked(self, node: Node) -> None:
         if self._tree.lacks_state(node):
@@ -74,7 +83,8 @@ class TieredVictims(Victims):
         # KV that a deeper checkpoint needs will follow anyway.
         tokens = 0 if checkpoint.children else host.uncopied(node, checkpoint.gain)
         return (
-            tokens <= host.tokens
+            not self._discards
+            and tokens <= host.tokens
             and self._repays(checkpoint, host.state_tokens + tokens)
             and self._make_room(tokens, 1, node, checkpoint)
         )

@@ -5,6 +5,7 @@ A state is the checksum of the weights and of the tokens that it has seen, kept 
 
 import logging
 import os
+import queue
 import time
 import zlib
 from collections import Counter
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+from sglang.srt.managers import cache_controller, io_struct
 
 from sglang_gdn_cache.core.reasons import Tier
 from sglang_gdn_cache.engine.launch.settings import variable_of
@@ -35,25 +37,35 @@ UNIFIED = {
 }
 
 
+class BriskQueue(queue.Queue):
+    """SGLang's storage threads would take a second to notice each flush and shutdown."""
+
+    def get(self, block=True, timeout=None):
+        return super().get(block, timeout and 0.02)
+
+
 @contextmanager
-def open_tiers(eviction="learned", weight=1.0, folder=None, **flags):
-    """With a `folder`, the host is backed by files in it."""
+def open_tiers(eviction="learned", weight=1.0, folder=None, runner=None, **flags):
+    """With a `folder`, the host is backed by files in it. `runner` adds to the model runner."""
     flags = FLAGS | flags
     variables = {variable_of("eviction"): eviction, "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
     if folder is not None:
         flags = {"hicache_storage_prefetch_policy": "wait_complete"} | flags
-        flags["hicache_storage_backend"] = "file"
+        flags.setdefault("hicache_storage_backend", "file")
         variables["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(folder)
     tiers, init = Tiers(weight), modelless.ModellessScheduler.init_model_worker
 
     def with_weights(scheduler):
         init(scheduler)
-        scheduler.tp_worker.model_runner.model = tiers.model
+        worker = scheduler.tp_worker
+        vars(worker.model_runner).update(runner or {}, model=tiers.model)
+        worker.weight_update_runners = lambda: [("target", worker.model_runner)]
 
     with ExitStack() as stack:
         logging.disable(logging.ERROR)
         stack.callback(logging.disable, logging.NOTSET)
         stack.enter_context(mock.patch.dict(os.environ, variables))
+        stack.enter_context(mock.patch.object(cache_controller, "Queue", BriskQueue))
         stack.enter_context(
             mock.patch.object(modelless.ModellessScheduler, "init_model_worker", with_weights)
         )
@@ -69,11 +81,15 @@ class Tiers:
         self.model.weight.fill_(weight)
         self.written, self._count = Counter(), 0
         """The tokens and the states that have been copied to the host."""
+        self._first_weight, self._kv_weight = {}, {}
+        """The weight at each stay's first forward, and the weight that computed each token's KV."""
 
     def attach(self, scheduler):
         self.scheduler, self.cache = scheduler, scheduler.tree_cache
         self.core = self.cache.manager
         self._states = self.cache.token_to_kv_pool_allocator.state.pool.mamba_cache.temporal[0]
+        if self.cache.host is None:
+            return
         write = self.cache.cache_controller.write
 
         def counted(device_indices, extra_pools, **more):
@@ -120,6 +136,34 @@ class Tiers:
         with torch.cpu.stream(self.scheduler.schedule_stream):
             assert self.scheduler.flush_cache(empty_cache=False)
 
+    def update(self, weight, route="disk", succeeds=True, **fields):
+        """Change the weights through SGLang's own handler of a route, which is not to flush."""
+
+        def load(*_, **__):
+            self.model.weight.fill_(weight)
+            return succeeds, ""
+
+        worker, loaders = self.scheduler.tp_worker, mock.Mock()
+        loaders.load_rejection.return_value = loaders.end_weight_update.return_value = None
+        for name in "disk", "ipc", "tensor":
+            setattr(loaders, f"update_weights_from_{name}", load)
+        loaders.load_weights_from_distributed = worker.model_runner.check_weights = load
+        worker.model_runner.weight_updater = loaders
+        worker.deserialize_own_rank = lambda _: []
+        request = mock.Mock(
+            **{"flush_cache": False, "weight_version": None, "selector": "all"} | fields,
+            torch_empty_cache=False,
+        )
+        name = route if "_" in route else f"update_weights_from_{route}"
+        with torch.cpu.stream(self.scheduler.schedule_stream):
+            return getattr(self.scheduler.weight_updater, name)(request)
+
+    @contextmanager
+    def paused(self, mode):
+        self.send(io_struct.PauseGenerationReqInput(mode=mode))
+        yield
+        self.send(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
+
     def tiers(self):
         return Counter(entry.tier for entry in self.core.catalog.entries.values())
 
@@ -129,8 +173,14 @@ class Tiers:
         slots = self.cache.states._physical(slots).tolist()
         ends = batch.seq_lens_cpu.tolist()
         starts = [end - 1 for end in ends] if batch.forward_mode.is_decode() else batch.prefix_lens
+        weight = self.model.weight[0, 0].item()
         for req, slot, start, end in zip(batch.reqs, slots, starts, ends, strict=True):
-            assert self._states[slot].flatten()[0] == self._state(req, start), "a wrong state"
+            row = table.req_to_token[req.kv.req_pool_idx, :end].tolist()
+            self._kv_weight.update(dict.fromkeys(row[start:], weight))
+            if self._first_weight.setdefault((req.rid, req.retraction_count), weight) == weight:
+                assert self._states[slot].flatten()[0] == self._state(req, start), "a wrong state"
+                # A host tier moves KV between indices.
+                assert self.cache.host or {*map(self._kv_weight.get, row)} == {weight}, "old KV"
             self._states[slot] = self._state(req, end)
         for (row, length), slot in zip(order.ends, order.slots, strict=True) if order else ():
             self._states[slot] = self._state(batch.reqs[row], starts[row] + length)
@@ -138,11 +188,16 @@ class Tiers:
 
     def _state(self, req, depth):
         tokens = [*req.origin_input_ids, *[1] * depth][:depth]
-        seen = repr((self.model.weight[0, 0].item(), req.cache_salt, tokens))
+        weight = self.model.weight[0, 0].item()
+        if self._first_weight[req.rid, req.retraction_count] != weight:
+            return -1  # It has run across an update, so its state is that of neither model.
+        seen = repr((weight, req.cache_salt, tokens))
         return depth and zlib.crc32(seen.encode()) % (1 << 23) + 1
 
     def check(self):
         """The catalogue, the policy, the tree and the host's pools tell one story."""
+        if self.cache.host is None:
+            return
         entries, checkpoints = self.core.catalog.entries, self.core.policy.checkpoints
         nodes, found = self.cache.tree_core._collect_all_nodes(), {}
         for node in nodes:

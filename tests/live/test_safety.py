@@ -220,22 +220,61 @@ def test_a_flush_that_is_refused_disturbs_no_request(client, server, reference):
     assert max(audit(client, reference, prompt + last(stream)["output_ids"])) >= 399
 
 
-def test_no_checkpoint_outlives_its_weights(client, server, model, reference, tmp_path):
-    changed = Reference(model)
+@pytest.fixture(scope="module")
+def changed(model, tmp_path_factory):
+    """A judge with other weights, and their folder."""
+    judge, folder = Reference(model), tmp_path_factory.mktemp("changed")
     with torch.no_grad():
-        changed.model.model.layers[0].linear_attn.in_proj_qkv.weight.neg_()
-    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
-    changed.model.save_pretrained(tmp_path)
+        judge.model.model.layers[0].linear_attn.in_proj_qkv.weight.neg_()
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    judge.model.save_pretrained(folder)
+    return judge, folder
+
+
+@pytest.fixture
+def update(server, model, changed):
+    """Loads the other weights until the test ends."""
+    route = "/update_weights_from_disk"
+    yield lambda flush: server.post(route, {"model_path": str(changed[1]), "flush_cache": flush})
+    server.post("/continue_generation", {})
+    server.post(route, {"model_path": str(model), "abort_all_requests": True})
+
+
+@pytest.mark.parametrize("flush", [True, False], ids=["flushed", "not flushed"])
+def test_no_checkpoint_outlives_its_weights(client, server, reference, changed, update, flush):
     prompt = client.tokens(300)
     server.generate(prompt, 4)
-    server.post("/update_weights_from_disk", {"model_path": str(tmp_path)})
-    try:
-        reply = client.ask(prompt, 4)
-        assert cached(reply) == 0
-        assert reference.difference(prompt, reply) > TOLERANCE
-        assert max(audit(client, changed, prompt + reply["output_ids"])) > 0
-    finally:
-        server.post("/update_weights_from_disk", {"model_path": str(model)})
+    update(flush)
+    reply = client.ask(prompt, 4)
+    assert reference.difference(prompt, reply) > TOLERANCE
+    assert max(audit(client, changed[0], prompt + reply["output_ids"])) > 0
+    assert cached(reply) == 0
+
+
+def test_a_retracted_rollout_resumes_under_the_new_weights_alone(client, server, changed, update):
+    prompt = client.tokens(300)
+    (stream,) = start(Client(server), [prompt], 100)
+    server.post("/pause_generation", {"mode": "retract"})
+    update(flush=False)
+    server.post("/continue_generation", {})
+    reply = last(stream)
+    assert reply["meta_info"]["num_retractions"] == 1
+    # Only the last tokens are certain to come after the update.
+    tokens = prompt + reply["output_ids"]
+    ending = {k: v[-4:] for k, v in reply["meta_info"].items() if k.startswith("output_to")}
+    client.answers.append((tokens[:-4], {"output_ids": tokens[-4:], "meta_info": ending}))
+    assert max(audit(client, changed[0], tokens)) >= 399
+
+
+def test_a_rollout_that_spans_an_update_leaves_nothing_to_hit(client, server, changed, update):
+    prompt = client.tokens(300)
+    (stream,) = start(Client(server), [prompt], 100)
+    server.post("/pause_generation", {"mode": "in_place"})
+    update(flush=False)
+    server.post("/continue_generation", {})
+    beside = client.ask(prompt, 4)
+    depths = audit(client, changed[0], prompt + last(stream)["output_ids"])
+    assert cached(beside) == 0 < max(depths) < 310
 
 
 def test_parallel_samples_each_go_their_own_way(client, server, reference):

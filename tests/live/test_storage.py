@@ -1,8 +1,10 @@
-"""`--hicache-storage-backend file` on live servers that share a folder."""
+"""The `file` and `fast_file` back ends on live servers that share a folder."""
 
 import contextlib
 import resource
 import shutil
+import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -32,10 +34,11 @@ def folder(tmp_path):
 @pytest.fixture
 def serve(folder, model):
     @contextlib.contextmanager
-    def start(*flags, seed=0):
+    def start(*flags, seed=0, **variables):
         env = {
             "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder),
             "SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1",
+            **variables,
         }
         with AdministeredServer(model, *FLAGS, *flags, env=env) as server:
             yield Client(server, seed)
@@ -109,16 +112,55 @@ def test_no_state_crosses_adapters_even_at_one_path(serve, model, reference, tmp
         assert outcome(client, prompt, Reference(model, adapter=adapter), lora_path="a") == MISMATCH
 
 
-def test_updated_weights_miss_what_the_old_ones_stored(serve, model, reference, tmp_path):
-    with serve("--enable-unified-memory", "--page-size", 64) as client:
+@pytest.mark.parametrize(
+    "flags", ["--enable-unified-memory", "--hicache-storage-backend fast_file"]
+)
+def test_neither_flipped_bits_nor_old_weights_give_a_hit(
+    serve, folder, model, reference, tmp_path, flags
+):
+    with serve(*flags.split(), "--page-size", 64) as client:
         prompt = store(client)
+        for path in folder.rglob("[!s]*.mamba*"):
+            data = path.read_bytes()
+            path.write_bytes(data[:64] + bytes(byte ^ 0x80 for byte in data[64:]))
+        assert outcome(client, prompt, reference) == ("storage_damaged", "storage")
+
+        prompt = store(client)
+        client.server.post("/update_weight_version", {"new_version": "only a label"})
         assert outcome(client, prompt, reference) == HIT
 
         other = shutil.copytree(model, tmp_path / "other")
         weights = load_file(other / "model.safetensors")
-        weights = {k: v * 2 if k.endswith("in_proj_b.weight") else v for k, v in weights.items()}
+        weights = {k: v.roll(32, 1) if "out_proj" in k else v for k, v in weights.items()}
         save_file(weights, other / "model.safetensors", {"format": "pt"})
         client.server.flush()
         client.server.post("/update_weights_from_disk", {"model_path": str(other)})
         assert outcome(client, prompt, Reference(other)) == MISMATCH
         assert reference.difference(prompt, client.answers[-1][1]) > TOLERANCE
+
+
+@pytest.mark.parametrize("backend", ["file", "fast_file"])
+def test_a_store_of_0ef5001_opens_once_it_is_vouched_for(
+    serve, folder, model, reference, tmp_path, monkeypatch, backend
+):
+    archive, old = tmp_path / "old.tar", tmp_path / "old"
+    export = ["git", "archive", "--output", archive, "0ef5001", "sglang_gdn_cache"]
+    if subprocess.run(export, cwd=Path(__file__).parents[2]).returncode:
+        pytest.skip("this checkout has no history")
+    shutil.unpack_archive(archive, old, filter="data")
+    adapter = build_adapter(tmp_path / "adapter")
+    flags = "--hicache-storage-backend", backend, "--page-size", 64
+    flags += "--enable-lora", "--lora-paths", f"a={adapter}"
+    with monkeypatch.context() as patch:
+        patch.chdir(old)
+        with serve(*flags, PYTHONPATH=str(old)) as client:
+            prompts = store(client), store(client), store(client, lora_path="a")
+    written = {path: path.read_bytes() for path in folder.rglob("*.bin")}
+    with serve(*flags) as client:
+        assert outcome(client, prompts[0], reference) == ("storage_unadopted", "storage")
+    assert {path: path.read_bytes() for path in written} == written
+    with serve(*flags, "--gdn-cache-adopt-store"):
+        pass
+    with serve(*flags) as client:
+        assert outcome(client, prompts[1], reference) == HIT
+        assert outcome(client, prompts[2], Reference(model, adapter=adapter), lora_path="a") == HIT

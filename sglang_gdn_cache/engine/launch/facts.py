@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from sglang.srt.arg_groups.attention_hook import ssm_state_dtype
 from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cache_extra_buffer
@@ -10,6 +10,7 @@ from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.environ import envs
 
 from sglang_gdn_cache.engine.seams.startup_shapes import Environment, ModelConfig, ServerArgs
+from sglang_gdn_cache.engine.seams.tier_shapes import WeightPlaces
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,19 @@ class Launch:
     """The settings as the operator gave them."""
     args: ServerArgs
     """The settings with SGLang's decisions so far."""
+    attached: str | None = None
+    """A storage back end that is being attached to the running server."""
     environment: ClassVar[Environment] = envs
+
+    @property
+    def storage(self) -> str | None:
+        return self.attached or self.args.hicache_storage_backend
+
+    @property
+    def hides_weights(self) -> bool:
+        """Whether some weights are kept outside the model's parameters."""
+        args = cast(WeightPlaces, self.args)
+        return bool(args.kt_weight_path or args.enable_paged_experts or args.offload_group_size > 0)
 
     @property
     def speculation(self) -> str | None:

@@ -4,14 +4,14 @@ This table drives the check at start-up, `doctor` and docs/modes.md.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 from sglang.srt.arg_groups.overrides import resolving_view
 
 from sglang_gdn_cache.engine.launch.facts import Launch
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, only_decodes
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of, only_decodes
 from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 logger = logging.getLogger(__name__)
@@ -97,6 +97,34 @@ _ROLE_SWITCH = _refused_flag(
     "--enable-pd-role-switch", "A server keeps the cache that it started with, in either role."
 )
 
+_SEALED = ("file", "fast_file")
+_STATELESS = ("aibrix", "eic", "simm", "tensorcast", "shm")
+_REFUSED_STORAGE = (
+    _refused(
+        "--hicache-storage-backend aibrix, eic, simm, tensorcast or shm",
+        lambda launch: launch.storage in _STATELESS,
+        "It cannot hold a recurrent state. Choose file or fast_file.",
+    ),
+    _refused(
+        "any other --hicache-storage-backend",
+        lambda launch: launch.storage not in (None, *_SEALED, *_STATELESS),
+        "Its pages carry no checksum and no identity of their weights, so a hit could be wrong. "
+        "Choose file or fast_file, which may be on a shared file system.",
+    ),
+    _refused(
+        "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
+        "--offload-group-size",
+        lambda launch: launch.storage and launch.hides_weights,
+        "The digest that names stored files would miss the offloaded weights. "
+        "Drop one of the two flags.",
+    ),
+    _refused(
+        "--enable-deterministic-inference with --hicache-storage-backend",
+        lambda launch: launch.args.enable_deterministic_inference and launch.storage,
+        "A store may hold the checkpoints of a server without it. Drop one of the two flags.",
+    ),
+)
+
 MODES = (
     *_RUN_MODELS,
     _run("--dtype bfloat16", lambda launch: launch.dtype == "bfloat16", needs_model=True),
@@ -157,8 +185,8 @@ MODES = (
         "Checkpoints move to the host with their KV, as the eviction policy chooses.",
     ),
     _run(
-        "--hicache-storage-backend file",
-        lambda launch: launch.args.hicache_storage_backend == "file",
+        "--hicache-storage-backend file or fast_file",
+        lambda launch: launch.storage in _SEALED,
         "Checkpoints outlive the server, and serve any other with the same weights and settings.",
     ),
     _run(
@@ -178,11 +206,6 @@ MODES = (
         lambda launch: "flashinfer" in launch.linear_kernels,
         "--linear-attn-backend flashinfer is applied to prefill and decode one by one, since "
         "SGLang turns snapshots off for the combined flag.",
-    ),
-    _source(
-        "--hicache-storage-backend other than file",
-        lambda launch: launch.args.hicache_storage_backend not in (None, "file"),
-        "Its keys do not tell one set of weights from another, so give each its own store.",
     ),
     _source(
         "Other GDN, KDA and Mamba2 models",
@@ -293,12 +316,11 @@ MODES = (
         "float32, and a SGLANG_MAMBA_CONV_DTYPE that holds the model's own.",
         needs_model=True,
     ),
+    *_REFUSED_STORAGE,
     _refused(
-        "--enable-deterministic-inference with --hicache-storage-backend",
-        lambda launch: (
-            launch.args.enable_deterministic_inference and launch.args.hicache_storage_backend
-        ),
-        "A store may hold the checkpoints of a server without it. Drop one of the two flags.",
+        f"{flag_of('adopt_store')} without --hicache-storage-backend",
+        lambda launch: Settings.from_environment().adopt_store and not launch.storage,
+        "There is no store to adopt. Name the back end that wrote it, or drop the flag.",
     ),
     _refused_flag("--enable-nvidia-megakernel", _OWN_STATE),
     _refused_flag("--enable-amd-monokernel", _OWN_STATE),
@@ -341,9 +363,17 @@ def refuse(server_args: ServerArgs, with_model: bool = True) -> None:
     """Raise ValueError, with each cause and remedy, if the launch uses a refused mode."""
     refused = [m for m in in_use(server_args, with_model) if m.support is Support.REFUSED]
     if refused:
-        raise ValueError(
-            "\n".join(f"{ENABLE_FLAG} does not work with {m.name}. {m.note}" for m in refused)
-        )
+        raise ValueError(_refusal_of(refused))
+
+
+def storage_refusal(server_args: ServerArgs, backend: str) -> str:
+    """Why `backend` may not be attached to a running server. Empty if it may."""
+    launch = Launch(server_args, resolving_view(server_args), attached=backend)
+    return _refusal_of(mode for mode in _REFUSED_STORAGE if mode.applies(launch))
+
+
+def _refusal_of(refused: Iterable[Mode]) -> str:
+    return "\n".join(f"{ENABLE_FLAG} does not work with {m.name}. {m.note}" for m in refused)
 
 
 def warn(server_args: ServerArgs) -> None:

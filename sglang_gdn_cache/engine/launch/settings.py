@@ -13,7 +13,7 @@ BACKEND = "gdn"
 ENABLE_FLAG = "--enable-gdn-cache"
 ENABLED_VARIABLE = "SGLANG_GDN_CACHE_ACTIVE"
 
-_T = TypeVar("_T", int, str)
+_T = TypeVar("_T", bool, int, str)
 
 
 def _option(default: _T, text: str, **limits: object) -> _T:
@@ -80,6 +80,12 @@ class Settings:
         "only those that lead to a checkpoint.",
         choices=("all", "restorable"),
     )
+    adopt_store: bool = _option(
+        False,
+        "Vouch that this server's weights, adapters and settings wrote the files that an earlier "
+        "release left in storage, and convert those at start-up. One start is enough.",
+        switch=True,
+    )
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -109,6 +115,10 @@ def parse(name: str, text: str) -> int | str:
         if text in limits["choices"]:
             return text
         expected = "one of " + ", ".join(limits["choices"])
+    elif "switch" in limits:
+        if text.lower() in ("1", "true", "0", "false"):
+            return text.lower() in ("1", "true")
+        expected = "1, true, 0 or false"
     else:
         if text.strip().isdecimal() and int(text) >= limits["least"]:
             return int(text)

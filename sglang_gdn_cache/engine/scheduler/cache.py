@@ -29,6 +29,7 @@ from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 from sglang_gdn_cache.engine.scheduler.device import StateDevice
 from sglang_gdn_cache.engine.scheduler.fences import Fences, PipelineFences, TransferFences
+from sglang_gdn_cache.engine.scheduler.generations import Generations
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.overload import Overload
 from sglang_gdn_cache.engine.scheduler.ranks import Ranks
@@ -47,7 +48,7 @@ from sglang_gdn_cache.engine.seams.shapes import (
     Req,
     Stream,
 )
-from sglang_gdn_cache.engine.seams.tier_shapes import HostMatch
+from sglang_gdn_cache.engine.seams.tier_shapes import HostMatch, NamespacedKey
 
 
 class GdnRadixCache(TieredCache):
@@ -66,6 +67,7 @@ class GdnRadixCache(TieredCache):
         self._reported_changes: object = None
         self._in_result = False
         self.requests = Requests()
+        self.generations = Generations(self.requests)
         self.ranks = Ranks(self)
         self.slots = PoolAllocator(self, self.requests, self.ranks)
         self.session = TreeSessions(self)
@@ -113,6 +115,7 @@ class GdnRadixCache(TieredCache):
         super().reset()
         if hasattr(self, "manager"):  # SGLang's constructor resets too.
             self.tree.clear()
+            self.generations.begin(0)
             if self.host is not None:
                 self.host.clear()
                 self.storage.flushed()
@@ -130,6 +133,8 @@ class GdnRadixCache(TieredCache):
         return True
 
     def match_prefix(self, params: MatchParams) -> MatchResult:
+        if params.req is not None:
+            self.generations.enter(params.req, cast(NamespacedKey, params.key))
         result = super().match_prefix(self.overload.to_match(params))
         if params.cow_mamba and params.req is not None:
             request = self.requests.of(params.req)

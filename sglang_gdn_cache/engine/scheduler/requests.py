@@ -29,6 +29,13 @@ class Requests:
         request.tokens = req.full_untruncated_fill_ids
         return request
 
+    def renew(self, req: Req) -> None:
+        """Update the record, if any, of a waiting request that meets other weights than before."""
+        if (request := getattr(req, "gdn", None)) is not None:
+            fresh = self._describe(req)
+            request.namespace, request.may_save = fresh.namespace, fresh.may_save
+            request.visit.namespace = fresh.visit.namespace
+
     def of_running(self, reqs: Sequence[Req]) -> list[Request]:
         """Most decode batches repeat the one before, and comparing them touches no request."""
         if (batch := list(reqs)) != self._latest[0]:

@@ -21,7 +21,6 @@ from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.events import CheckpointEvents, RestorableEvents
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
 from sglang_gdn_cache.engine.scheduler.ranks import Facts
-from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
 from sglang_gdn_cache.engine.scheduler.usage import Pools
 from sglang_gdn_cache.engine.seams.routing_shapes import EventCache
 from sglang_gdn_cache.engine.seams.startup_shapes import (
@@ -31,7 +30,6 @@ from sglang_gdn_cache.engine.seams.startup_shapes import (
     ModelConfig,
     StateStorage,
 )
-from sglang_gdn_cache.engine.seams.tier_shapes import LoadedRunner
 from sglang_gdn_cache.kernels import Restorer, snapshots
 
 logger = logging.getLogger(__name__)
@@ -62,8 +60,6 @@ def build_cache(ctx: BuildContext) -> GdnRadixCache:
     cache.metrics = metrics_for(ctx)
     cache.report_metrics()
     _publish_checkpoints(cache)
-    runner = cast(LoadedRunner, ctx.tp_worker.model_runner)
-    cache.storage.compute_identity = Identity(cache, runner).compute
     running = ctx.tp_worker.model_runner.max_running_requests
     logger.info(
         "GDN cache: %s; up to %d running requests hold one slot each, and checkpoints have the "

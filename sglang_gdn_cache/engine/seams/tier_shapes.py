@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from sglang_gdn_cache.engine.seams.shapes import (
@@ -116,6 +116,7 @@ class HostPool(Protocol):
     page_size: int
     layout: str
     dtype: object
+    storage_format_tag: str | None
 
     def available_size(self) -> int: ...
 
@@ -123,6 +124,8 @@ class HostPool(Protocol):
 @shape_of("mem_cache.pool_host.mamba.MambaPoolHost")
 class StatePool(Protocol):
     temporal_dtype: object
+    temporal_state_shape: object
+    conv_state_shapes: object
 
 
 @shape_of("mem_cache.pool_host.group.PoolEntry")
@@ -190,6 +193,9 @@ class HostCache(TreeCache, Protocol):
     _fenced_write_acks: Sequence[WriteAck]
 
     def init_hicache(self, server_args: object, params: CacheParams) -> None: ...
+    def attach_storage_backend(
+        self, storage_backend: str, *args: object, **more: object
+    ) -> tuple[bool, str]: ...
     def kv_storage(self) -> UnifiedStorage: ...
     def is_backuped(self, node_id: int) -> bool: ...
     def flush_pending_backups(self) -> None: ...
@@ -213,9 +219,23 @@ class Found(Protocol):
     kv_hit_pages: int
 
 
-@shape_of("mem_cache.storage.file.lru_file_evictor.LRUFileEvictor")
+@shape_of("mem_cache.hicache_storage.PoolTransfer")
+class Transfer(Protocol):
+    name: str
+    keys: Sequence[str] | None
+
+
+@shape_of(
+    "mem_cache.storage.file.lru_file_evictor.LRUFileEvictor",
+    "mem_cache.storage.fast_file.lru_file_evictor.LRUFileEvictor",
+)
 class FileEvictor(Protocol):
+    min_free_bytes: int
+
+    def reserve(self, suffixed_key: str, value_bytes: int) -> bool: ...
+    def commit(self, suffixed_key: str) -> None: ...
     def abort(self, suffixed_key: str) -> None: ...
+    def touch(self, suffixed_key: str, tensor_path: str) -> None: ...
 
 
 @shape_of("mem_cache.hicache_storage.MetadataCache")
@@ -226,19 +246,31 @@ class KnownFiles(Protocol):
 @shape_of("mem_cache.hicache_storage.HiCacheFile")
 class FileBackend(Protocol):
     file_path: str
+    config_suffix: str
+    tp_config_suffix: str
     metadata_cache: KnownFiles | None
     _evictor: FileEvictor
 
     def __init__(self, storage_config: object) -> None: ...
     def exists(self, key: str) -> bool: ...
+    def get(self, key: str, target_location: Tensor) -> Tensor | None: ...
+    def set(self, key: str, value: Tensor) -> bool: ...
     def batch_exists_v2(
         self, keys: Sequence[str], pool_transfers: object, extra_info: object
     ) -> Found: ...
+    def batch_set_v2(
+        self, transfers: Sequence[Transfer], extra_info: object
+    ) -> Mapping[str, Sequence[bool]]: ...
     def _get_suffixed_key(self, key: str) -> str: ...
-    def _file_exists(self, key: str) -> bool: ...
-    def _set_page(self, key: str, value: Tensor, pool_name: str) -> bool: ...
-    def _set_file(self, suffixed: str, value: Tensor) -> bool: ...
-    def _get_file(self, suffixed: str, target_location: Tensor) -> Tensor | None: ...
+
+
+@shape_of("mem_cache.storage.fast_file.fast_file_store.HiCacheFastFile")
+class FastBackend(Protocol):
+    storage_root: str
+
+    def __init__(self, storage_config: object, mem_pool_host: object) -> None: ...
+    def _read_page_buffers(self, key: str, buffers: Sequence[memoryview]) -> bool: ...
+    def _write_page_buffers(self, key: str, buffers: Sequence[memoryview]) -> tuple[bool, int]: ...
 
 
 @shape_of("lora.lora_registry.LoRARef")
@@ -247,7 +279,22 @@ class Adapter(Protocol):
     lora_path: str
 
 
-Adapters = Iterable[Adapter] | None
+@shape_of("lora.lora.LoRALayer")
+class AdapterLayer(Protocol):
+    weights: Mapping[str, Tensor]
+
+
+@shape_of("lora.lora.LoRAAdapter")
+class LoadedAdapter(Protocol):
+    scaling: float
+    layers: Sequence[AdapterLayer]
+    embedding_layers: Mapping[str, Tensor]
+    added_tokens_embeddings: Mapping[str, Tensor]
+
+
+@shape_of("lora.lora_manager.LoRAManager")
+class AdapterManager(Protocol):
+    loras: Mapping[str, LoadedAdapter]
 
 
 class ConfigFile(Protocol):
@@ -263,6 +310,53 @@ class DescribedModel(Protocol):
 class LoadedRunner(Protocol):
     model: Module
     model_config: DescribedModel
+    device: str
+    lora_manager: AdapterManager
+
+
+@shape_of("managers.tp_worker.TpModelWorker")
+class LoadedWorker(Protocol):
+    model_runner: LoadedRunner
+
+
+@shape_of("server_args.ServerArgs")
+class WeightPlaces(Protocol):
+    kt_weight_path: str | None
+    enable_paged_experts: bool
+    offload_group_size: int
+
+
+class PauseState(Protocol):
+    paused: bool
+
+
+@shape_of("managers.scheduler.Scheduler")
+class UpdatedScheduler(Protocol):
+    tree_cache: object
+    pause_state: PauseState
+    weight_updater: Updater
+
+
+@shape_of("managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager")
+class Updater(Protocol):
+    scheduler: UpdatedScheduler
+    tp_worker: LoadedWorker
+    offload_tags: set[str]
+    flush_cache: Callable[..., bool]
+    is_fully_idle: Callable[..., bool]
+    _session: object
+
+    def _select_runners(self) -> Sequence[tuple[str, LoadedRunner]]: ...
+
+
+@shape_of("managers.io_struct.CheckWeightsReqInput")
+class WeightCheck(Protocol):
+    action: str
+
+
+@shape_of("mem_cache.radix_cache.RadixKey")
+class NamespacedKey(Protocol):
+    extra_key: str | None
 
 
 class TreeChoice(CacheParams, Protocol):

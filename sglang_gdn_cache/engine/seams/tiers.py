@@ -1,4 +1,4 @@
-"""The seams of the host tier and storage. They are the same on both routes."""
+"""The seams of the host tier, storage and weight updates. They are the same on both routes."""
 
 from sglang_gdn_cache.engine.seams import tier_shapes  # noqa: F401 (adds to SHAPES)
 from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
@@ -6,6 +6,10 @@ from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 _CACHE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
 _CORE = "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore"
 _FILES = "mem_cache.hicache_storage.HiCacheFile"
+_FAST_FILES = "mem_cache.storage.fast_file.fast_file_store.HiCacheFastFile"
+_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_WEIGHTS = "sglang_gdn_cache.engine.scheduler.weights"
+_UPDATE = "Tell the cache whenever the weights may have changed."
 _BY_NAME = "Let the tree core drop a named node or state from either tier."
 _TELL = "Tell the cache's owner of each state that changes tier."
 _MOVE = "A public call that moves a named node to the host."
@@ -23,6 +27,22 @@ def _group(use: Use, owner: str, why: str, upstream: str, **members: str) -> lis
 def _fields(names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), FIELD)
 
+
+def _updates(hook: str, names: str) -> list[Seam]:
+    why = "Drops what the old weights computed, whether or not SGLang flushes."
+    targets = (f"sglang.srt.{_UPDATER}.{name}" for name in names.split())
+    hook = f"{_WEIGHTS}:{hook}"
+    return [
+        Seam(Use.WRAPPED, each, "(self, recv_req)", why, _UPDATE, hook=hook) for each in targets
+    ]
+
+
+_SEALING = {
+    "batch_exists_v2": "(self, keys, pool_transfers=, extra_info=)",
+    "batch_set_v2": "(self, transfers, extra_info=)",
+    "_get_suffixed_key": "(self, key)",
+}
+_SEALS = "Gives each file its writer's identity, a format version and a checksum."
 
 TIER_SEAMS = (
     *_group(
@@ -121,22 +141,59 @@ TIER_SEAMS = (
     ),
     *_group(
         Use.OVERRIDDEN,
+        _CACHE,
+        "Refuses on a running server the storage that start-up refuses.",
+        _NAME,
+        attach_storage_backend=(
+            "(self, storage_backend, storage_backend_extra_config_json=, served_model_name=, "
+            "hicache_storage_prefetch_policy=, hicache_write_policy=)"
+        ),
+    ),
+    *_group(
+        Use.OVERRIDDEN,
         _FILES,
-        "Gives each file its writer's identity, a format version and a checksum.",
+        _SEALS,
         _NAME,
         __init__="(self, storage_config, file_path='/tmp/hicache')",
-        batch_exists_v2="(self, keys, pool_transfers=, extra_info=)",
-        _get_suffixed_key="(self, key)",
-        _set_page="(self, key, value, pool_name=<PoolName.KV: 'kv'>)",
         _set_file="(self, suffixed, value)",
         _get_file="(self, suffixed, target_location)",
+        **_SEALING,
+    ),
+    *_group(
+        Use.OVERRIDDEN,
+        _FAST_FILES,
+        _SEALS,
+        _NAME,
+        __init__="(self, storage_config, mem_pool_host=, file_path='/tmp/hicache')",
+        _read_page_buffers="(self, key, buffers)",
+        _write_page_buffers="(self, key, buffers)",
+        **_SEALING,
     ),
     Seam(
         Use.WRAPPED,
-        "sglang.srt.managers.scheduler.Scheduler.record_weight_version_change",
-        "(self, new_version)",
-        why="Stops the use of storage from a weight update until the next flush.",
+        "sglang.srt.managers.scheduler.Scheduler.init_weight_updater",
+        "(self)",
+        why="Gives storage the loaded weights, to name its files.",
         upstream=_NAME,
-        hook="sglang_gdn_cache.engine.scheduler.tiers.cache:weights_changed",
+        hook=f"{_WEIGHTS}:loaded",
+    ),
+    *_updates("update", "update_weights_from_disk update_weights_from_ipc begin_weight_update"),
+    *_updates("update_in_session", "update_weights_from_tensor update_weights_from_distributed"),
+    *_updates("update_in_session", "plugin_weight_update end_weight_update"),
+    *_updates("check", "check_weights"),
+    *_group(Use.READ, _UPDATER, "Shows an update that is under way.", _UPDATE, _session=FIELD),
+    *_group(
+        Use.CALLED,
+        _UPDATER,
+        "Lists the target and its drafts, for the digest.",
+        _NAME,
+        _select_runners="(self, selector='all')",
+    ),
+    *_group(
+        Use.WRITTEN,
+        "managers.req.Req",
+        "Keeps a request apart from the KV of earlier weights.",
+        _UPDATE,
+        extra_key=FIELD,
     ),
 )

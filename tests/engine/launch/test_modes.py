@@ -21,6 +21,7 @@ from sglang_gdn_cache.engine.launch.modes import MODES, Support
 DOCS = Path(__file__).parents[3] / "docs" / "modes.md"
 REFUSED = {mode.name: mode for mode in MODES if mode.support is Support.REFUSED}
 
+STORAGE = "--enable-hierarchical-cache --hicache-storage-backend"
 # What sets each mode off, where that is not simply its name as a flag.
 FLAGS = {
     "--linear-attn-*-backend other than triton or flashinfer": "--linear-attn-backend cutedsl",
@@ -35,8 +36,13 @@ FLAGS = {
         "--enable-deterministic-inference --mamba-ssm-dtype bfloat16"
     ),
     "--enable-deterministic-inference with --hicache-storage-backend": (
-        "--enable-deterministic-inference --enable-hierarchical-cache --hicache-storage-backend sim"
+        f"--enable-deterministic-inference {STORAGE} file"
     ),
+    "--hicache-storage-backend aibrix, eic, simm, tensorcast or shm": f"{STORAGE} shm",
+    "any other --hicache-storage-backend": f"{STORAGE} mooncake",
+    "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
+    "--offload-group-size": f"{STORAGE} file --offload-group-size 2",
+    "--gdn-cache-adopt-store without --hicache-storage-backend": "--gdn-cache-adopt-store",
 }
 SMALL = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 64}
 CONFIGS = {
@@ -119,8 +125,14 @@ def test_a_plain_launch_has_no_warning(resolve, caplog):
 
 
 def test_a_mode_checked_only_against_the_source_warns(resolve, caplog):
-    resolve("--enable-hierarchical-cache", "--hicache-storage-backend", "sim")
-    assert "checked against the source only: --hicache-storage-backend" in caplog.text
+    resolve("--linear-attn-backend", "flashinfer")
+    assert "checked against the source only: --linear-attn-*-backend" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["aibrix", "eic", "simm", "tensorcast"])
+def test_a_back_end_that_cannot_hold_a_state_is_refused(name, resolve):
+    with pytest.raises(ValueError, match="cannot hold a recurrent state"):
+        resolve(*STORAGE.split(), name)
 
 
 @pytest.mark.parametrize(

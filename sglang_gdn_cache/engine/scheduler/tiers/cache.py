@@ -2,14 +2,14 @@
 
 import copy
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from sglang.srt.runtime_context import get_memory
+from sglang.srt.runtime_context import get_memory, get_server_args
 from torch import Tensor
 
 from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.core.tiers import TieredVictims
+from sglang_gdn_cache.engine.launch import modes
 from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
 from sglang_gdn_cache.engine.scheduler.requests import Requests
@@ -18,7 +18,7 @@ from sglang_gdn_cache.engine.scheduler.tiers.host import HostTier
 from sglang_gdn_cache.engine.scheduler.tiers.storage import Storage
 from sglang_gdn_cache.engine.scheduler.tiers.tree_core import BACKEND, TieredTreeCore
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
-from sglang_gdn_cache.engine.seams.shapes import CacheParams, Component, Req, Scheduler
+from sglang_gdn_cache.engine.seams.shapes import CacheParams, Component, Req
 from sglang_gdn_cache.engine.seams.tier_shapes import Fetch, Handle, HostMatch, TreeChoice
 
 if TYPE_CHECKING:
@@ -61,6 +61,13 @@ class TieredCache(EvictingCache, HostCache):
             self.host.tokens,
             self.host.slots,
         )
+
+    def attach_storage_backend(
+        self, storage_backend: str, *args: object, **kwargs: object
+    ) -> tuple[bool, str]:
+        if refusal := modes.storage_refusal(get_server_args(), storage_backend):
+            return False, refusal
+        return super().attach_storage_backend(storage_backend, *args, **kwargs)
 
     def open_host(self) -> HostTier | None:
         if isinstance(self.tree_core, TieredTreeCore):
@@ -123,6 +130,10 @@ class TieredCache(EvictingCache, HostCache):
         if (node := self.host.take_fetched()) is not None:
             depth = operation.storage_start + operation.completed_tokens
             self.manager.catalog.fetched(vars(operation)["gdn"], node, depth)
+            # The fetch began before a weight update.
+            is_outdated = self.storage.is_mixed and self.tree.lacks_state(node)
+            if is_outdated and not self.host.is_held(node):
+                self.host.drop_from_host(node)
 
     def _drain_host_frees(self, host_frees: object) -> None:
         super()._drain_host_frees(host_frees)
@@ -138,12 +149,3 @@ class TieredCache(EvictingCache, HostCache):
         index = self.tree_core.get_component_device_value(node_id, STATE)
         if brings_state and index is not None:
             self.manager.catalog.loaded(node_id, self.slots.id_of(index))
-
-
-def weights_changed(
-    original: Callable[..., object], scheduler: Scheduler, new_version: str | None
-) -> object:
-    """SGLang makes this call after every update, whether or not it will flush."""
-    if isinstance(scheduler.tree_cache, TieredCache):
-        scheduler.tree_cache.storage.weights_changed()
-    return original(scheduler, new_version)

@@ -1,10 +1,13 @@
 """What is written to storage and fetched from it, and why a fetch brought nothing."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
-from sglang_gdn_cache.engine.scheduler.tiers.files import Files
+from sglang_gdn_cache.engine.launch.settings import flag_of
+from sglang_gdn_cache.engine.scheduler.tiers.adoption import adopt
+from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
+from sglang_gdn_cache.engine.scheduler.tiers.sealed import SealedStore
 from sglang_gdn_cache.engine.seams.shapes import Req
 from sglang_gdn_cache.engine.seams.tier_shapes import Fetch, HostCache
 
@@ -12,31 +15,45 @@ logger = logging.getLogger(__name__)
 
 
 class Storage:
+    identity: Identity
+    """Set by `start`."""
+
     def __init__(self, cache: HostCache) -> None:
         self._cache = cache
-        self.compute_identity: Callable[[], str] | None = None
-        self._identity: str | None = None
-        self._is_mixed = False
+        self._digest: str | None = None
+        self.is_mixed = False
         """Whether the tree may hold states of earlier weights."""
 
+    def start(self, identity: Identity, adopts: bool) -> None:
+        """The weights are loaded. An operator vouches for these alone, and for no later ones."""
+        self.identity = identity
+        if adopts and self.open():
+            adopt(self._store, identity)
+        elif self._cache.enable_storage and self._store.has_old_files:
+            logger.warning(
+                "GDN cache: %s holds files of an earlier release, which could not tell all weights "
+                "apart. They are left alone and not used. If this server's weights, adapters and "
+                "settings wrote them, start once with %s.",
+                self._store.folder.path,
+                flag_of("adopt_store"),
+            )
+
     def weights_changed(self) -> None:
-        self._identity, self._is_mixed = None, True
+        """Writes in flight keep the identity of the old weights, which computed them."""
+        self.is_mixed = True
 
     def flushed(self) -> None:
         """The weights are read only once a request needs them: they may be released now."""
-        self._identity, self._is_mixed = None, False
+        self._digest, self.is_mixed = None, False
 
     def open(self) -> bool:
         """Whether storage may be used now. All ranks must ask alike."""
-        if not self._cache.enable_storage or self._is_mixed:
+        if not self._cache.enable_storage or self.is_mixed or not self.identity.is_settled:
             return False
-        if (files := self._files) is not None:
-            if self._identity is None:
-                if self.compute_identity is None:
-                    raise RuntimeError("Storage needs the model's weights, to name its files.")
-                self._identity = self.compute_identity()
-                logger.info("GDN cache: files in storage start with %s.", self._identity)
-            files.identity = self._identity
+        if self._digest is None:
+            self._digest = self.identity.compute()
+            logger.info("GDN cache: files in storage start with %s.", self._digest)
+        self._store.identity = self._digest
         return True
 
     def fetching(self, req: Req, fetch: Fetch) -> None:
@@ -49,16 +66,20 @@ class Storage:
         return next((loss for loss in losses if loss.depth > restored), None)
 
     @property
-    def _files(self) -> Files | None:
+    def _store(self) -> SealedStore:
         backend = self._cache.cache_controller.storage_backend
-        return backend if isinstance(backend, Files) else None
+        if not isinstance(backend, SealedStore):
+            raise RuntimeError(f"{type(backend).__name__} cannot check the states that it stores.")
+        return backend
 
     def _findings(self, fetch: Fetch) -> Iterator[Loss]:
-        files, pages = self._files, fetch.all_hash_values or []
+        store, pages = self._store, fetch.all_hash_values or []
         if fetch.storage_hit_count >= self._cache.prefetch_threshold:
-            damaged = files is not None and not set(files.damaged.copy()).isdisjoint(pages)
+            damaged = not set(store.damaged.copy()).isdisjoint(pages)
             reason = Reason.STORAGE_DAMAGED if damaged else Reason.NOT_LOADED
             yield Loss(fetch.storage_start + fetch.storage_hit_count, reason, Tier.STORAGE)
-        if files is not None and (foreign := set(files.foreign.copy()).intersection(pages)):
-            tokens = (max(map(pages.index, foreign)) + 1) * self._cache.page_size
-            yield Loss(fetch.storage_start + tokens, Reason.STORAGE_MISMATCH, Tier.STORAGE)
+        foreign = dict(store.foreign.copy())
+        if found := foreign.keys() & pages:
+            last = max(map(pages.index, found))
+            depth = fetch.storage_start + (last + 1) * self._cache.page_size
+            yield Loss(depth, foreign[pages[last]], Tier.STORAGE)
