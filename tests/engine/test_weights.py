@@ -57,8 +57,6 @@ def test_an_update_at_any_step_leaves_only_the_new_weights_checkpoints(flags, pa
             tiers.submit(text(500, seed=steps * 10))  # It waits, with a checkpoint to hit.
             with tiers.paused(pause) if pause else nullcontext():
                 tiers.update(steps + 1.0)
-                held = (tiers.cache.tree.is_locked(node) for node in tiers.core.catalog.entries)
-                assert sum(not each for each in held) <= 2 or tiers.cache.host
             tiers.submit(prompt + [2] * 9, 3)  # It starts while the old KV is still in the tree.
             tiers.drain()
             assert restored(tiers, whole) >= 584

@@ -261,7 +261,7 @@ def test_a_retracted_rollout_resumes_under_the_new_weights_alone(client, server,
     assert reply["meta_info"]["num_retractions"] == 1
     # Only the last tokens are certain to come after the update.
     tokens = prompt + reply["output_ids"]
-    ending = {k: v[-4:] for k, v in reply["meta_info"].items() if k.startswith("output_to")}
+    ending = {"output_token_logprobs": reply["meta_info"]["output_token_logprobs"][-4:]}
     client.answers.append((tokens[:-4], {"output_ids": tokens[-4:], "meta_info": ending}))
     assert max(audit(client, changed[0], tokens)) >= 399
 

@@ -142,8 +142,8 @@ class SealedStore(HiCacheFile):
             if self.path_of(mark).exists():
                 return Reason.STORAGE_UNADOPTED
         if self.exists(sign := _SIGN + page + STATE):
-            writer = self.get(sign, self._own_sign())
-            if writer is not None and not writer.equal(self._own_sign()):
+            writer = torch.empty_like(own := self._own_sign())
+            if self.get(sign, writer) is not None and not writer.equal(own):
                 return Reason.STORAGE_MISMATCH
         return None
 
