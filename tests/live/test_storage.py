@@ -110,6 +110,11 @@ def test_no_state_crosses_adapters_even_at_one_path(serve, model, reference, tmp
     build_adapter(adapter, seed=1)
     with serve(*flags) as client:
         assert outcome(client, prompt, Reference(model, adapter=adapter), lora_path="a") == MISMATCH
+        client.server.post("/unload_lora_adapter", {"lora_name": "a"})
+        build_adapter(adapter, seed=2)
+        client.server.post("/load_lora_adapter", {"lora_name": "a", "lora_path": str(adapter)})
+        reloaded = Reference(model, adapter=adapter)
+        assert outcome(client, prompt, reloaded, lora_path="a") == ("new_prompt", None)
 
 
 @pytest.mark.parametrize(
