@@ -34,6 +34,10 @@ def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None
             f"The same as --radix-cache-backend {BACKEND}.",
         )
     for option in fields(Settings):
+        if "switch" in option.metadata:
+            flag, text = settings.flag_of(option.name), option.metadata["help"]
+            group.add_argument(flag, action="store_true", default=None, help=text)
+            continue
         choices = option.metadata.get("choices")
         group.add_argument(
             settings.flag_of(option.name),
