@@ -10,6 +10,7 @@ from unittest import mock
 import msgspec
 import pytest
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
+from sglang.srt.mem_cache import events as sglang_events
 
 from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.coverage import Coverage
@@ -99,6 +100,28 @@ def test_restorable_blocks_are_those_that_lead_to_a_checkpoint_each_announced_on
             assert held.isdisjoint(named)
         assert not isinstance(event, BlockRemoved) or named <= held
         held = held ^ named if named else set()
+
+
+def test_a_restorable_block_has_the_session_and_the_image_spans_of_sglangs_own_event():
+    def announced(blocks):
+        with follow(blocks, page=16, form="dynamo") as followed:
+            followed.rig.ask(prompt, session_id="chat")
+            followed.rig.ask(text(200, 1))
+        plain = (e for e in followed.subscriber.events if isinstance(e, BlockStored))
+        return {
+            block: (event.session_id, (event.mm_routing_spans or [[]] * (i + 1))[i])
+            for event in plain
+            for i, block in enumerate(() if event.ownership else event.block_hashes)
+        }
+
+    # The hash model has no images, so one of its own words stands for an image's pad value.
+    prompt, labels = text(200), sglang_events.MmRoutingLabels()
+    labels.register(prompt[40:41], "cat")
+    with mock.patch.multiple(sglang_events, MM_PAD_SHIFT_VALUE=0, MM_ROUTING_LABELS=labels):
+        theirs, ours = announced("all"), announced("restorable")
+    assert ours == {block: theirs[block] for block in ours}
+    assert {session for session, _ in ours.values()} == {"chat", None}
+    assert any(spans for _, spans in ours.values())
 
 
 def test_other_consumers_lose_nothing_by_the_checkpoint_events():

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from sglang.srt.disaggregation.kv_events import (
+    AllBlocksCleared,
     BlockRemoved,
     BlockStored,
     StorageMedium,
 )
-from sglang.srt.mem_cache.events import KVCacheEventRecorder
+from sglang.srt.mem_cache.events import KVCacheEventRecorder, mm_routing_spans
 from sglang.srt.mem_cache.utils import hash_str_to_int64
 
 from sglang_gdn_cache.core.catalog import Catalog, Entry
@@ -104,13 +105,32 @@ class CheckpointEvents:
 class RestorableEvents(CheckpointEvents):
     """In place of SGLang's block events, each tier has the blocks that lead to its checkpoints."""
 
+    def __init__(self, cache: EventCache, manager: Manager) -> None:
+        super().__init__(cache, manager)
+        self._sessions: dict[int, str] = {}
+        """For each block on the device that a session stored, that session."""
+
     def _start_empty(self) -> None:
         super()._start_empty()
         self._covered: dict[StorageMedium, Coverage] = defaultdict(Coverage)
 
     def _kept(self, events: list[object]) -> list[object]:
-        kinds = BlockStored, BlockRemoved
-        return [each for each in events if not isinstance(each, kinds) or each.ownership]
+        kept = []
+        for event in events:
+            if isinstance(event, AllBlocksCleared):
+                self._sessions.clear()
+            if not isinstance(event, BlockStored | BlockRemoved) or event.ownership:
+                kept.append(event)
+            elif event.medium == StorageMedium.GPU:
+                self._note_sessions(event.block_hashes, getattr(event, "session_id", None))
+        return kept
+
+    def _note_sessions(self, blocks: list[int], session: str | None) -> None:
+        if session is not None:
+            self._sessions.update(dict.fromkeys(blocks, session))
+        elif self._sessions:
+            for block in blocks:
+                self._sessions.pop(block, None)
 
     def _stored(self, node: Node, place: _Place) -> None:
         medium = place[1]
@@ -121,7 +141,9 @@ class RestorableEvents(CheckpointEvents):
         pages = [page for each in below for page in self._pages(each)]
         known = covered.add(node, above, [page.block_hashes[0] for page in pages])
         for page in pages[known:]:
-            page.medium = medium
+            page.medium, page.session_id = medium, self._sessions.get(page.block_hashes[0])
+            if self._core.kv_events.dynamo_format:
+                page.mm_routing_spans = mm_routing_spans(page.token_ids, page.block_size, 1)
             self._out.enqueue(page)
         super()._stored(node, place)
 

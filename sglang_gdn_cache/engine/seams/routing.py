@@ -16,12 +16,15 @@ ROUTING_SEAMS = (
         why="With --kv-events-config, adds checkpoints to the stream.",
         upstream=_STATES,
     ),
-    Seam(
-        Use.WRITTEN,
-        "sglang.srt.disaggregation.kv_events.BlockStored.medium",
-        FIELD,
-        why="Gives a restorable block the tier of its checkpoint.",
-        upstream=_STATES,
+    *(
+        Seam(
+            Use.WRITTEN,
+            f"sglang.srt.disaggregation.kv_events.BlockStored.{name}",
+            FIELD,
+            why="Gives a restorable block its checkpoint's tier, and what SGLang's own event has.",
+            upstream=_STATES,
+        )
+        for name in ("medium", "session_id", "mm_routing_spans")
     ),
     Seam(
         Use.WRAPPED,

@@ -14,13 +14,18 @@ if TYPE_CHECKING:
 @shape_of("disaggregation.kv_events.BlockStored")
 class StoredBlocks(Protocol):
     block_hashes: list[int]
+    token_ids: list[int]
+    block_size: int
     medium: str | None
+    session_id: str | None
+    mm_routing_spans: object
     ownership: str | None
 
 
 @shape_of("mem_cache.events.KVCacheEventRecorder")
 class Recorder(Protocol):
     enabled: bool
+    dynamo_format: bool
 
     def enqueue(self, event: object) -> None: ...
     def take(self) -> list[object]: ...
