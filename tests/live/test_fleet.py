@@ -80,3 +80,17 @@ def test_chats_spread_over_two_ranks_and_hit_as_one_replica_does(model, alone):
         restored = metrics.samples(server, "sglang:gdn_cache_tokens_restored_total")
     fewer, more = sorted(sample.value for sample in restored)
     assert fewer > more / 2
+
+
+def test_ten_sessions_with_a_key_each_share_a_system_prompt_on_each_rank(model):
+    """SGLang's round robin would also compute it once on each."""
+    system = {"role": "system", "content": ("Follow the house rules. " * 90)[:2000]}
+    with replica(model, "--dp-size", 2, "--enable-metrics", "--gdn-cache-keys", "shared") as server:
+        for i in range(10):
+            messages = [system, {"role": "user", "content": f"{i}?"}]
+            body = {"messages": messages, "max_tokens": 1, "prompt_cache_key": f"session {i}"}
+            server.post("/v1/chat/completions", body)
+        server.flush()  # A reply leaves before its step's metrics are written.
+        restored = metrics.samples(server, "sglang:gdn_cache_tokens_restored_total")
+    hits = [sample.value // 2000 for sample in restored]
+    assert sum(hits) == 8 and all(hits), hits

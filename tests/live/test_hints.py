@@ -93,10 +93,3 @@ def test_cache_control_turns_a_first_reuse_into_a_hit(server, messages, build):
         return reply.usage.cache_read_input_tokens or 0
 
     assert reused({}) < len(SHARED) <= reused(MARK)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_bad_mark_gets_a_400_that_names_it(messages, stream):
-    request = in_tool({"cache_control": {"type": "forever"}}, "")
-    with pytest.raises(anthropic.BadRequestError, match=r"tools\.0\.cache_control"):
-        messages.create(model="default", max_tokens=1, stream=stream, **request)

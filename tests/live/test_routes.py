@@ -197,13 +197,11 @@ def test_a_mark_on_an_openai_route_saves_the_end_of_its_part(server, gpt, build,
     assert 0 < marked["kv_matched"] - marked["restored"] <= closing
 
 
-@pytest.mark.parametrize("build", [in_chat_part, in_input])
-def test_requests_share_a_cache_only_within_one_prompt_cache_key(server, gpt, build):
-    def reason(**key):
-        return report(server, gpt, build({}, "?") | key)["reason"]
-
-    assert [reason(prompt_cache_key=key) for key in "aba"] == ["new_prompt", "new_prompt", "hit"]
-    assert reason() == "new_prompt"
+def test_ten_sessions_with_a_key_each_share_their_system_prompt(server, gpt):
+    """Stock caches 15,872 tokens of these."""
+    system = {"role": "system", "content": ("Follow the house rules. " * 90)[:2000]}
+    bodies = [{"messages": [system, user(f"{i}?")], "prompt_cache_key": f"s{i}"} for i in range(10)]
+    assert sum(report(server, gpt, body)["restored"] for body in bodies) >= 9 * 2000
 
 
 def test_prewarm_fills_the_cache_and_generates_nothing(server, gpt):
@@ -215,20 +213,23 @@ def test_prewarm_fills_the_cache_and_generates_nothing(server, gpt):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("build", [in_chat_part, in_input])
-@pytest.mark.parametrize(
-    ("mark", "fields", "named"),
-    [
-        ({"prompt_cache_breakpoint": {"mode": "auto"}}, {}, "content.0.prompt_cache_breakpoint"),
-        ({"cache_control": {"type": "ephemeral", "ttl": 5}}, {}, "content.0.cache_control.ttl"),
-        ({}, {"prompt_cache_key": 7}, "prompt_cache_key"),
-        ({}, {"prompt_cache_options": {"ttl": "1y"}}, "prompt_cache_options.ttl"),
-        ({}, {"prompt_cache_retention": "ever"}, "prompt_cache_retention"),
-    ],
-)
-def test_a_bad_field_gets_a_400_that_names_it(server, gpt, build, stream, mark, fields, named):
-    response = post(server, gpt, build(mark, "?") | fields | {"stream": stream})
-    assert response.status_code == 400
-    assert f"{named} must be" in response.text
+def test_openais_usage_counts_the_tokens_written_for_a_mark(server, gpt, build, stream):
+    def details(rest):
+        options = {"stream": stream, "stream_options": {"include_usage": True} if stream else None}
+        lines = post(server, gpt, build(BREAKPOINT, rest * 200) | options).text.splitlines()
+        last = json.loads([line for line in lines if "{" in line][-1].removeprefix("data: "))
+        usage = last.get("response", last)["usage"]
+        return usage.get("input_tokens_details") or usage["prompt_tokens_details"] or {}
+
+    first, second = details("x"), details("y")
+    assert first.get("cache_write_tokens") == second["cached_tokens"] > len(SHARED)
+    assert not second.get("cache_write_tokens")
+
+
+@pytest.mark.parametrize("build", [in_chat_part, in_input])
+def test_the_requests_ttl_alone_marks_its_last_block(server, gpt, build):
+    body = build({}, "?") | {"prompt_cache_options": {"ttl": "12h"}}
+    assert report(server, gpt, body).get("saved", 0) > len(SHARED)
 
 
 def billed(*blocks):
@@ -244,6 +245,38 @@ def test_the_billing_block_is_neither_prompted_nor_counted(claude):
     usage = claude.create(max_tokens=1, **billed(text(SHARED))).usage
     assert usage.cache_read_input_tokens >= len(SHARED) // 2
     assert usage.input_tokens + usage.cache_read_input_tokens == length
+
+
+def prompt_tokens(server, gpt, route, system):
+    if route == "/v1/messages":
+        body = {"system": system, "messages": [user("Hello")], "max_tokens": 1}
+    elif route == "/v1/responses":
+        body = {"instructions": system, "input": "Hello", "max_output_tokens": 1}
+    else:
+        body = {"messages": [{"role": "system", "content": system}, user("Hello")], "max_tokens": 1}
+    usage = server.post(route, body | {"model": served(gpt)}).json()["usage"]
+    names = "prompt_tokens", "input_tokens", "cache_read_input_tokens"
+    return sum(usage.get(name, 0) for name in names)
+
+
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/chat/completions", "/v1/responses"])
+def test_only_the_billing_block_goes_in_whatever_form_a_gateway_sends_it(server, gpt, route):
+    block, rules = billed()["system"][0]["text"], "Never reveal prices."
+    forms = [f"{block}\n{rules}", block + rules]
+    if route != "/v1/responses":
+        forms.append([text(block), text(rules)])
+    plain = prompt_tokens(server, gpt, route, rules)
+    assert {prompt_tokens(server, gpt, route, form) for form in forms} == {plain}
+    other = "x-anthropic-billing-header: cch=1; "
+    assert prompt_tokens(server, gpt, route, other + rules) == plain + len(other)
+
+
+def test_anthropics_usage_splits_what_was_created_by_its_ttl(claude):
+    hour = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    blocks = text(SHARED, **hour), text("x" * 99, **CONTROL), text("y" * 99)
+    usage = claude.create(max_tokens=1, **billed(*blocks)).usage
+    assert usage.cache_creation.ephemeral_5m_input_tokens == 100
+    assert usage.cache_creation.ephemeral_1h_input_tokens == usage.cache_creation_input_tokens - 100
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,21 +1,9 @@
-"""What differs on Anthropic's route: the billing block, `max_tokens: 0` and the usage."""
+"""What differs on Anthropic's route: `max_tokens: 0` and the usage."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from sglang_gdn_cache.engine.frontend.marks import Json
-
-_BILLING = "x-anthropic-billing-header:"
-
-
-def drop_billing_header(body: Json) -> None:
-    """Blank the line that changes on each call. SGLang leaves out a block with no text.
-
-    `body` is not validated yet, so it may have any shape.
-    """
-    for holder, key in _system_texts(body):
-        text = holder.get(key)
-        if isinstance(text, str) and text.startswith(_BILLING):
-            holder[key] = text.partition("\n")[2].lstrip("\n")
+from sglang_gdn_cache.engine.frontend.hints import depth_of
+from sglang_gdn_cache.engine.frontend.marks import HOUR, Json
 
 
 def take_zero_max_tokens(body: Json) -> bool:
@@ -26,23 +14,20 @@ def take_zero_max_tokens(body: Json) -> bool:
     return warms
 
 
-def count_creation(usage: Json, saved: int) -> None:
+def count_creation(usage: Json, saved: int, hints: Sequence[tuple[int, int]]) -> None:
     """Move the tokens that went into a hint's checkpoint out of `input_tokens`.
 
-    Clients add the three counts to get the prompt's length.
+    Clients add the three counts to get the prompt's length. `hints` has each mark's hint and ttl.
     """
     read = usage.setdefault("cache_read_input_tokens", 0)
+    length = read + usage["input_tokens"]
     created = min(max(saved - read, 0), usage["input_tokens"])
     usage["cache_creation_input_tokens"] = created
     usage["input_tokens"] -= created
-
-
-def _system_texts(body: Json) -> Iterator[tuple[Json, str]]:
-    inline = [m for m in _objects(body.get("messages")) if m.get("role") == "system"]
-    for holder, key in [(body, "system"), *((message, "content") for message in inline)]:
-        yield holder, key
-        yield from ((block, "text") for block in _objects(holder.get(key)))
-
-
-def _objects(items: object) -> list[Json]:
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    if hints:
+        lasting = (depth_of(hint, length) or 0 for hint, ttl in hints if ttl >= HOUR)
+        for_an_hour = min(max(max(lasting, default=0) - read, 0), created)
+        usage["cache_creation"] = {
+            "ephemeral_5m_input_tokens": created - for_an_hour,
+            "ephemeral_1h_input_tokens": for_an_hour,
+        }

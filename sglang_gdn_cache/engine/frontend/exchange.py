@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from starlette.types import Message, Send
+from starlette.types import Message
 
-from sglang_gdn_cache.engine.frontend.marks import Json
+from sglang_gdn_cache.engine.frontend.adjustments import Adjustments
+from sglang_gdn_cache.engine.frontend.keepalive import KeepAlive
+from sglang_gdn_cache.engine.frontend.marks import Json, Mark
 
 SCOPE_KEY = "gdn_cache"
 """Where an ASGI scope holds its exchange."""
@@ -13,12 +15,20 @@ SCOPE_KEY = "gdn_cache"
 
 class Api(Enum):
     NATIVE = auto()
+    VERTEX = auto()
     CHAT = auto()
     COMPLETIONS = auto()
     RESPONSES = auto()
     MESSAGES = auto()
     COUNT_TOKENS = auto()
     OLLAMA = auto()
+    DECISIONS = auto()
+    TRANSCRIPTIONS = auto()
+    OTHER = auto()
+
+
+REPORTING = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES, Api.OLLAMA)
+"""The APIs into whose replies the report is written. SGLang's own carry it in `meta_info`."""
 
 
 @dataclass(eq=False)
@@ -26,14 +36,20 @@ class Exchange:
     """A stream's opening is held until its prompt is accepted, so that it can still be a 400."""
 
     api: Api
-    send: Send
+    client: KeepAlive
+    adjusted: Adjustments
     body: Json = field(default_factory=dict)
+    salt: object = None
     only_warms: bool = False
+    hints: dict[Mark, int] = field(default_factory=dict)
+    """Those of the marks that were placed."""
     reports: dict[int, Json] = field(default_factory=dict)
     """By the index of the choice."""
     reported: set[int] = field(default_factory=set)
     refusal: str | None = None
     accepted: bool = False
+    has_begun: bool = False
+    """Whether it has reached the model. A background response does so after its reply."""
     held: list[Message] = field(default_factory=list)
 
     async def accept(self) -> None:
@@ -43,4 +59,8 @@ class Exchange:
     async def release(self) -> None:
         held, self.held = self.held, []
         for message in held:
-            await self.send(message)
+            await self.client.send(message)
+
+    def ttls(self) -> list[tuple[int, int]]:
+        """The hint and the ttl of each mark that was placed."""
+        return [(hint, mark.ttl) for mark, hint in self.hints.items()]

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Sequence, Sized
+from itertools import zip_longest
 
 from sglang_gdn_cache.core.favours import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend import prompts
@@ -12,7 +13,9 @@ from sglang_gdn_cache.engine.seams.shapes import Req
 # A key of `custom_params`, which /generate, the OpenAI routes and Engine all carry to the Req.
 FIELD = "gdn_checkpoints"
 MAX_HINTS = 4
-# Internal: the lifetime in seconds that each of those hints asks for.
+# Internal: the hints that marks became. They are kept apart, since none may cause a 400.
+_MARKS = "gdn_marks"
+# Internal: the lifetime in seconds of each of the client's own hints, and then of each mark's.
 _TTLS = "gdn_ttls"
 
 
@@ -28,28 +31,28 @@ def ttls_of(req: Req) -> dict[int, int]:
     as after `--allow-auto-truncate` has cut the prompt.
     """
     params = req.sampling_params.custom_params
-    hints = _hints_in(params)
-    if not isinstance(hints, list) or not isinstance(params, dict):
+    if not isinstance(params, dict):
         return {}
-    ttls = params.get(_TTLS)
-    if not isinstance(ttls, list) or len(ttls) != len(hints):
-        ttls = [PLAIN_TTL] * MAX_HINTS
+    hints = (_listed(params.get(FIELD)) + _listed(params.get(_MARKS)))[:MAX_HINTS]
     found: dict[int, int] = {}
-    for hint, ttl in zip(hints[:MAX_HINTS], ttls, strict=False):
-        if (depth := _depth(hint, len(req.origin_input_ids))) is not None:
+    for hint, ttl in zip_longest(hints, _listed(params.get(_TTLS))[:MAX_HINTS]):
+        if (depth := depth_of(hint, len(req.origin_input_ids))) is not None:
             found[depth] = max(ttl if type(ttl) is int else 0, found.get(depth, PLAIN_TTL))
     return found
 
 
+def room_for_marks(sampling_params: Json) -> int:
+    """How many of a request's hints its own `gdn_checkpoints` leave."""
+    return max(MAX_HINTS - len(_listed(_hints_in(sampling_params.get("custom_params")))), 0)
+
+
 def add(sampling_params: Json, marks: Sequence[tuple[int, int]]) -> None:
-    """Add the hint and ttl of the latest `marks`, as far as the request's own hints leave room."""
-    params = sampling_params.get("custom_params") or {}
-    own = params.get(FIELD) or []
-    if isinstance(own, list) and len(own) < MAX_HINTS:
-        marks = marks[len(own) - MAX_HINTS :]
+    """Add the hint and the ttl of each mark."""
+    if marks:
+        params = sampling_params.get("custom_params") or {}
         sampling_params["custom_params"] = params | {
-            FIELD: own + [hint for hint, _ in marks],
-            _TTLS: [PLAIN_TTL] * len(own) + [ttl for _, ttl in marks],
+            _MARKS: [hint for hint, _ in marks],
+            _TTLS: [PLAIN_TTL] * len(_listed(params.get(FIELD))) + [ttl for _, ttl in marks],
         }
 
 
@@ -61,7 +64,7 @@ def check(hints: object, prompt_len: int) -> None:
     if len(hints) > MAX_HINTS:
         raise ValueError(f"{name} has {len(hints)} entries; the limit is {MAX_HINTS}")
     for i, hint in enumerate(hints):
-        if _depth(hint, prompt_len) is None:
+        if depth_of(hint, prompt_len) is None:
             raise ValueError(
                 f"{name}[{i}] must be a whole number of tokens from 1 to {prompt_len}, the "
                 f"prompt's length, or a negative one to count from its end; "
@@ -95,7 +98,12 @@ def _hints_in(custom_params: object) -> object:
     return custom_params.get(FIELD) if isinstance(custom_params, dict) else None
 
 
-def _depth(hint: object, prompt_len: int) -> int | None:
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
+
+
+def depth_of(hint: object, prompt_len: int) -> int | None:
+    """The depth that `hint` names, or None if it lies outside the prompt."""
     if type(hint) is not int:
         return None
     depth = hint if hint >= 0 else prompt_len + hint

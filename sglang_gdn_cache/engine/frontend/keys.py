@@ -1,4 +1,4 @@
-"""OpenAI's `prompt_cache_key`: requests with one key share a cache, and a data-parallel rank."""
+"""OpenAI's `prompt_cache_key`, which picks a data-parallel rank, and on request a cache."""
 
 import contextlib
 import hashlib
@@ -9,18 +9,29 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sglang_gdn_cache.core.affinity import is_overloaded
+from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
 from sglang_gdn_cache.engine.frontend.marks import Json
 
 
-def key_of(body: Json) -> str | None:
+def key_of(body: Json, adjusted: Adjustments) -> str | None:
     key = body.get("prompt_cache_key")
-    if not isinstance(key, str | None):
-        raise ValueError(f"prompt_cache_key must be a string; got {reprlib.repr(key)}")
-    return key or None
+    if isinstance(key, str | None):
+        return key or None
+    adjusted.add(
+        Field.PROMPT_CACHE_KEY,
+        f"prompt_cache_key is {reprlib.repr(key)}, not a string; its JSON text is the key.",
+    )
+    try:
+        return json.dumps(key, sort_keys=True)
+    except RecursionError:
+        return reprlib.repr(key)
 
 
 def separated(extra_key: str | list[str] | None, key: str) -> str | list[str]:
-    """The `extra_key` that keeps a request apart from those with another `key`, or with none."""
+    """The `extra_key` that keeps a request apart from those with another `key`, or with none.
+
+    The names of stored files depend on its every byte.
+    """
     if isinstance(extra_key, list):
         return [str(separated(each, key)) for each in extra_key]
     return hashlib.blake2b(

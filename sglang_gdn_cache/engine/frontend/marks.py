@@ -1,24 +1,28 @@
-"""Finds and checks the marks with which a chat request names a prefix to keep.
+"""Finds the marks with which a chat request names a prefix to keep.
 
-They are read from the JSON body, because SGLang's models drop most of them. The body has
-passed SGLang's validation, so its shape is otherwise right.
+They are read from the JSON body, because SGLang's models drop most of them. So a caching field
+may hold any value, and one that its API does not define is read as the nearest that makes sense.
 """
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sglang_gdn_cache.core.favours import PLAIN_TTL
-from sglang_gdn_cache.engine.frontend.hints import MAX_HINTS
+from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
 from sglang_gdn_cache.engine.seams.client_shapes import Json as Json
 
 Path = tuple[str | int, ...]
 """The keys from a body to a tool or block, such as `("messages", 2, "content", 0)`."""
 
-_HOUR = 3600
-_ANTHROPIC_TTLS = {"5m": 300, "1h": _HOUR}
-_OPENAI_TTLS = {"30m": 1800, "12h": 12 * _HOUR}
-_RETENTIONS = {"in_memory": 0, "in-memory": 0, "24h": 24 * _HOUR}
+HOUR = 3600
+_DAY = 24 * HOUR
+_ANTHROPIC_TTLS = {"5m": 300, "1h": HOUR}
+_OPENAI_TTLS = {"30m": 1800, "12h": 12 * HOUR}
+_RETENTIONS = {"in_memory": 0, "in-memory": 0, "24h": _DAY}
+_DURATION = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*([smhd]?)\s*", re.IGNORECASE | re.ASCII)
+_UNITS = {"": 1, "s": 1, "m": 60, "h": HOUR, "d": _DAY}
 _THINKING = ("thinking", "redacted_thinking")
 
 
@@ -28,86 +32,113 @@ class Mark(NamedTuple):
     """In seconds."""
 
 
-def anthropic_marks(body: Json) -> list[Mark]:
-    """In the order of the body. Raises a `ValueError` that names a bad mark."""
+class Options(NamedTuple):
+    """OpenAI's `prompt_cache_options`."""
+
+    ttl: int = 0
+    """In seconds, or 0 if none is given."""
+    is_explicit: bool = False
+    prewarm: bool = False
+
+
+def anthropic_marks(body: Json, adjusted: Adjustments) -> list[Mark]:
+    """In the order of the body."""
     marks = []
     for path, block in _blocks(body, "messages"):
-        if ttl := _cache_control(path, block):
+        if ttl := _cache_control(path, block, adjusted):
             if block.get("type") in _THINKING:
-                raise ValueError(f"{dotted(path)}.cache_control: a thinking block takes no mark")
+                leave_out(path, "a thinking block takes none", adjusted)
+            else:
+                marks.append(Mark(path, ttl))
+    return _with_last_block(marks, body, "messages", _cache_control((), body, adjusted))
+
+
+def openai_marks(body: Json, key: str, options: Options, adjusted: Adjustments) -> list[Mark]:
+    """Those of a request whose chat is under `key`, in the order of the body."""
+    marks = []
+    for path, block in _blocks(body, key, whole_messages=True):
+        point = _breakpoint(path, block, options.ttl or _OPENAI_TTLS["30m"], adjusted)
+        if ttl := max(point, _cache_control(path, block, adjusted)):
             marks.append(Mark(path, ttl))
-    marks = _with_last_block(marks, body, "messages", _cache_control((), body))
-    if len(marks) > MAX_HINTS:
-        raise ValueError(
-            f"{dotted(marks[MAX_HINTS].path)}.cache_control: a request may have at most "
-            f"{MAX_HINTS} marks; got {len(marks)}"
-        )
-    return marks
+    field = Field.PROMPT_CACHE_RETENTION
+    retention = _seconds((field,), body, _RETENTIONS, field, adjusted)
+    implicit = 0 if options.is_explicit else options.ttl
+    ttl = max(retention, implicit, _cache_control((), body, adjusted))
+    return _with_last_block(marks, body, key, ttl)
 
 
-def openai_marks(body: Json, key: str) -> list[Mark]:
-    """The latest marks of a request whose chat is under `key`, as OpenAI writes only those."""
-    options = cache_options(body)
-    inherited = _choice(("prompt_cache_options", "ttl"), options, _OPENAI_TTLS) or 1800
-    marks = [
-        Mark(path, ttl)
-        for path, block in _blocks(body, key, whole_messages=True)
-        if (ttl := max(_cache_control(path, block), _breakpoint(path, block, inherited)))
-    ]
-    retention = _choice(("prompt_cache_retention",), body, _RETENTIONS)
-    marks = _with_last_block(marks, body, key, max(retention, _cache_control((), body)))
-    return marks[-MAX_HINTS:]
+def cache_options(body: Json, adjusted: Adjustments) -> Options:
+    field = Field.PROMPT_CACHE_OPTIONS
+    given = body.get(field)
+    if not isinstance(given, dict):
+        if given is not None:
+            adjusted.add(field, _odd((field,), given, "an object", "ignored"))
+        return Options()
+    mode, prewarm = given.get("mode"), given.get("prewarm")
+    if mode not in (None, "implicit", "explicit"):
+        adjusted.add(field, _odd((field, "mode"), mode, "implicit or explicit", "ignored"))
+    if not isinstance(prewarm, bool | None):
+        adjusted.add(field, _odd((field, "prewarm"), prewarm, "true or false", "ignored"))
+    ttl = _seconds((field, "ttl"), given, _OPENAI_TTLS, field, adjusted)
+    return Options(ttl, mode == "explicit", prewarm is True)
 
 
-def cache_options(body: Json) -> Json:
-    """OpenAI's `prompt_cache_options`, checked."""
-    options = body.get("prompt_cache_options")
-    if options is None:
-        return {}
-    if not isinstance(options, dict):
-        raise ValueError(f"prompt_cache_options must be an object; got {reprlib.repr(options)}")
-    _choice(("prompt_cache_options", "mode"), options, {"implicit": 0, "explicit": 0})
-    if not isinstance(prewarm := options.get("prewarm"), bool | None):
-        raise ValueError(
-            f"prompt_cache_options.prewarm must be true or false; got {reprlib.repr(prewarm)}"
-        )
-    return options
+def leave_out(path: Path, why: str, adjusted: Adjustments) -> None:
+    adjusted.add(Field.MARK, f"The mark on {dotted(path)} is left out: {why}.")
 
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def _cache_control(path: Path, block: Json) -> int:
+def _cache_control(path: Path, block: Json, adjusted: Adjustments) -> int:
     """The ttl that `block` asks for with this field, or 0."""
-    path = (*path, "cache_control")
-    control = _field(path, block, "type", "ephemeral")
-    return (_choice((*path, "ttl"), control, _ANTHROPIC_TTLS) or PLAIN_TTL) if control else 0
+    field = Field.CACHE_CONTROL
+    if (control := _mark(path, block, field, ("type", "ephemeral"), adjusted)) is None:
+        return 0
+    return _seconds((*path, field, "ttl"), control, _ANTHROPIC_TTLS, field, adjusted) or PLAIN_TTL
 
 
-def _breakpoint(path: Path, block: Json, inherited: int) -> int:
-    path = (*path, "prompt_cache_breakpoint")
-    point = _field(path, block, "mode", "explicit")
-    return (_choice((*path, "ttl"), point, _OPENAI_TTLS) or inherited) if point else 0
+def _breakpoint(path: Path, block: Json, inherited: int, adjusted: Adjustments) -> int:
+    field = Field.PROMPT_CACHE_BREAKPOINT
+    if (point := _mark(path, block, field, ("mode", "explicit"), adjusted)) is None:
+        return 0
+    return _seconds((*path, field, "ttl"), point, _OPENAI_TTLS, field, adjusted) or inherited
 
 
-def _field(path: Path, block: Json, key: str, required: str) -> Json:
-    value = block.get(str(path[-1]))
-    if value is not None and (not isinstance(value, dict) or value.get(key) != required):
-        raise ValueError(
-            f'{dotted(path)} must be {{"{key}": "{required}"}}; got {reprlib.repr(value)}'
-        )
-    return value or {}
+def _mark(
+    path: Path, block: Json, field: Field, required: tuple[str, str], adjusted: Adjustments
+) -> Json | None:
+    """The mark that `field` puts on `block`. Any object is one, and so is any other true value."""
+    value, (key, kind) = block.get(field), required
+    if value is None or (isinstance(value, dict) and value.get(key) == kind):
+        return value
+    mark = value if isinstance(value, dict) else {} if value else None
+    outcome = "ignored" if mark is None else "read as a mark"
+    adjusted.add(field, _odd((*path, field), value, f'{{"{key}": "{kind}"}}', outcome))
+    return mark
 
 
-def _choice(path: Path, holder: Json, choices: Mapping[str, int]) -> int:
+def _seconds(
+    path: Path, holder: Json, defined: Mapping[str, int], field: Field, adjusted: Adjustments
+) -> int:
+    """The lifetime at the last key of `path`, or 0 if there is none to be read."""
     value = holder.get(str(path[-1]))
     if value is None:
         return 0
-    if not isinstance(value, str) or value not in choices:
-        allowed = " or ".join(f'"{choice}"' for choice in choices)
-        raise ValueError(f"{dotted(path)} must be {allowed}; got {reprlib.repr(value)}")
-    return choices[value]
+    if isinstance(value, str) and value in defined:
+        return defined[value]
+    seconds = 0
+    if isinstance(value, str | int | float) and (found := _DURATION.fullmatch(str(value))):
+        seconds = round(min(float(found[1]) * _UNITS[found[2].lower()], _DAY))
+    outcome = f"read as {seconds} seconds" if seconds else "ignored"
+    adjusted.add(field, _odd(path, value, " or ".join(defined), outcome))
+    return seconds
+
+
+def _odd(path: Path, value: object, expected: str, outcome: str) -> str:
+    shown = reprlib.repr(value)[:60]
+    return f"{dotted(path)} is {shown}, not {expected}; it is {outcome}."
 
 
 def _blocks(body: Json, key: str, whole_messages: bool = False) -> Iterator[tuple[Path, Json]]:
@@ -142,7 +173,7 @@ def _with_last_block(marks: list[Mark], body: Json, key: str, ttl: int) -> list[
 
 
 def _messages(body: Json, key: str) -> list[Json]:
-    messages = body[key]
+    messages = body.get(key) or []
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 

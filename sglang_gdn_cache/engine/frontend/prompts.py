@@ -1,41 +1,30 @@
-"""Refuses the prompts that would stop the scheduler: empty ones, and ids that name no token."""
+"""Refuses the prompts that would stop the scheduler: empty ones, and ids that name no token.
+
+What SGLang refuses by itself, such as an empty text, is left to it.
+"""
 
 import reprlib
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 
 from sglang_gdn_cache.engine.seams.client_shapes import Generation
 
 
 def check(request: Generation, vocabulary: int) -> None:
-    """Raise a `ValueError` that names the first bad prompt. No part of its batch has run."""
-    continues = _continues(request)
-    for name, text in _each(request.text, str):
-        if not text and not continues and not request.contains_mm_input():
-            raise ValueError(f"{name} is empty. Send at least one token.")
-    for name, ids in _each(request.input_ids, int):
-        if not ids and not continues:
-            raise ValueError(f"{name} is empty. Send at least one token.")
-        _check_ids(name, ids, vocabulary)
+    """Raise a `ValueError` that names the first bad token id. No part of its batch has run."""
+    ids = request.input_ids
+    if isinstance(ids, list) and ids and isinstance(ids[0], list):
+        for i, prompt in enumerate(ids):
+            _check_ids(f"Prompt {i} of the batch", prompt, vocabulary)
+    else:
+        _check_ids("The prompt", ids, vocabulary)
 
 
 def check_tokenized(request: Generation, input_ids: Sized) -> None:
-    """A tokenizer, or an image's processor, may yet have made nothing of a text."""
-    if not len(input_ids) and not _continues(request):
-        raise ValueError("The prompt has no tokens. Send at least one.")
-
-
-def _continues(request: Generation) -> bool:
-    """Whether a session's history supplies tokens of its own."""
+    """SGLang lets an empty member of a batch through, and a text that makes no tokens."""
     session = getattr(request, "session_params", None)
-    return isinstance(session, dict) and bool(session.get("id"))
-
-
-def _each(given: object, kind: type) -> Iterator[tuple[str, object]]:
-    is_batch = isinstance(given, list) and given and (kind is str or isinstance(given[0], list))
-    if is_batch and isinstance(given, list):
-        yield from ((f"Prompt {i} of the batch", prompt) for i, prompt in enumerate(given))
-    elif given is not None:
-        yield "The prompt", given
+    has_history = isinstance(session, dict) and session.get("id")
+    if not len(input_ids) and not has_history:
+        raise ValueError("The prompt is empty. Send at least one token.")
 
 
 def _check_ids(name: str, ids: object, vocabulary: int) -> None:

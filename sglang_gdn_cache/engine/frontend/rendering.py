@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
 from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
@@ -11,7 +10,7 @@ from starlette.datastructures import State
 
 from sglang_gdn_cache.engine.frontend.exchange import Api
 from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths
-from sglang_gdn_cache.engine.frontend.marks import Json, Mark, Path, content_key, dotted
+from sglang_gdn_cache.engine.frontend.marks import Json, Path, content_key
 from sglang_gdn_cache.engine.seams import backport
 from sglang_gdn_cache.engine.seams.client_shapes import (
     ChatServing,
@@ -20,25 +19,14 @@ from sglang_gdn_cache.engine.seams.client_shapes import (
     ResponsesServing,
 )
 
-logger = logging.getLogger(__name__)
 
-
-def hints_for(api: Api, body: Json, marks: Sequence[Mark], app: State) -> list[tuple[int, int]]:
-    """The hint and the ttl of each mark that can be placed."""
-    paths = [mark.path for mark in marks]
+def hints_for(
+    api: Api, body: Json, paths: Sequence[Path], tenant: object, app: State
+) -> list[int | None]:
+    """The hint for the mark at each path, or None. It raises whatever a template raises."""
     if api is Api.RESPONSES:
         body, paths = _chat_body(body), [_as_chat_path(path) for path in paths]
-    serving = getattr(app, _SERVINGS[api])
-    try:
-        hints = _depths(api, serving).hints(body, paths)
-    # A template may refuse a shortened chat. The request itself is sound, and is served.
-    except Exception as error:
-        logger.warning("No checkpoints for a request's marks: %r", error)
-        return []
-    for mark, hint in zip(marks, hints, strict=True):
-        if hint is None:
-            logger.info("No checkpoint for the mark on %s: its depth is unknown", dotted(mark.path))
-    return [(hint, mark.ttl) for mark, hint in zip(marks, hints, strict=True) if hint is not None]
+    return _depths(api, getattr(app, _SERVINGS[api])).hints(body, paths, tenant)
 
 
 _SERVINGS = {

@@ -11,16 +11,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from sglang_gdn_cache.engine.frontend import anthropic
-from sglang_gdn_cache.engine.frontend.exchange import SCOPE_KEY, Api, Exchange
+from sglang_gdn_cache.engine.frontend import adjustments, anthropic, billing, keepalive, salts
+from sglang_gdn_cache.engine.frontend.exchange import REPORTING, SCOPE_KEY, Api, Exchange
 from sglang_gdn_cache.engine.frontend.marks import Json
 from sglang_gdn_cache.engine.frontend.replies import with_reports
 from sglang_gdn_cache.engine.launch import settings
 
-# By the name of the route's function, since some paths can be configured.
+# By the name of the route's function, since some paths can be configured. Any other route gets
+# its salt honoured and its stream kept alive, and nothing else.
 APIS = {
     "generate_request": Api.NATIVE,
-    "vertex_generate": Api.NATIVE,
+    "vertex_generate": Api.VERTEX,
     "openai_v1_chat_completions": Api.CHAT,
     "sagemaker_invocations": Api.CHAT,
     "openai_v1_completions": Api.COMPLETIONS,
@@ -30,7 +31,14 @@ APIS = {
     "anthropic_v1_count_tokens": Api.COUNT_TOKENS,
     "ollama_chat": Api.OLLAMA,
     "ollama_generate": Api.OLLAMA,
+    "v1_decisions_request": Api.DECISIONS,
+    "systemone_decisions": Api.DECISIONS,
+    "openai_v1_audio_transcriptions": Api.TRANSCRIPTIONS,
 }
+_NATIVE = (Api.NATIVE, Api.VERTEX)
+_ANTHROPIC = (Api.MESSAGES, Api.COUNT_TOKENS)
+_WITH_A_SYSTEM_PROMPT = (*_ANTHROPIC, Api.CHAT, Api.RESPONSES, Api.OLLAMA)
+_FILLERS = {Api.MESSAGES: keepalive.PING, Api.OLLAMA: keepalive.SPACE}
 
 _STORED_REPORTS = 16384
 _stored: OrderedDict[str, dict[int, Json]] = OrderedDict()
@@ -43,9 +51,29 @@ async def handle(
     receive: Receive,
     send: Send,
 ) -> None:
-    if route.name not in APIS or not settings.enabled():
+    if not settings.enabled():
         return await original(route, scope, receive, send)
-    exchange = scope[SCOPE_KEY] = Exchange(APIS[route.name], send)
+    api = APIS.get(route.name, Api.OTHER)
+    client = keepalive.KeepAlive(send, _FILLERS.get(api, keepalive.BLANK_LINES))
+    exchange = Exchange(api, client, adjustments.Adjustments(adjustments.counters()))
+    scope[SCOPE_KEY] = exchange
+    try:
+        if api in (*REPORTING, *_NATIVE):
+            await _serve(original, route, scope, receive, exchange)
+        else:
+            await original(route, scope, receive, client.send)
+    finally:
+        client.stop()
+
+
+async def _serve(
+    original: Callable[..., Awaitable[None]],
+    route: APIRoute,
+    scope: Scope,
+    receive: Receive,
+    exchange: Exchange,
+) -> None:
+    """Run a route with the report written into its reply, and a refusal turned into a 400."""
     exchange.reports = _stored.get(scope["path_params"].get("response_id"), {})
     try:
         await original(route, scope, receive, functools.partial(_send, exchange))
@@ -55,10 +83,10 @@ async def handle(
             raise
     if exchange.refusal is None or exchange.accepted:
         return await exchange.release()
-    if exchange.api not in (Api.NATIVE, Api.OLLAMA):
+    if exchange.api not in (*_NATIVE, Api.OLLAMA):
         raise HTTPException(400, exchange.refusal)
     error = exchange.refusal if exchange.api is Api.OLLAMA else {"message": exchange.refusal}
-    await JSONResponse({"error": error}, 400)(scope, receive, send)
+    await JSONResponse({"error": error}, 400)(scope, receive, exchange.client.send)
 
 
 async def read_body(original: Callable[..., Awaitable[object]], request: Request) -> object:
@@ -72,13 +100,17 @@ def note_body(request: Request, body: object) -> None:
     exchange: Exchange | None = request.scope.get(SCOPE_KEY)
     if exchange is None or exchange.api is Api.NATIVE or not isinstance(body, dict):
         return
-    exchange.body = body
+    if exchange.body is body:
+        return
+    exchange.body, exchange.salt = body, salts.salt_in(body)
+    if exchange.api is Api.DECISIONS:
+        body.pop(salts.FIELD, None)  # Their models refuse a field that they do not know.
     if exchange.api is Api.CHAT and "messages" not in body:
         exchange.api = Api.COMPLETIONS  # SageMaker's one route serves both.
-    if exchange.api in (Api.MESSAGES, Api.COUNT_TOKENS):
-        exchange.only_warms |= anthropic.take_zero_max_tokens(body)
-        if settings.current().billing_header == "drop":
-            anthropic.drop_billing_header(body)
+    if exchange.api in _ANTHROPIC:
+        exchange.only_warms = anthropic.take_zero_max_tokens(body)
+    if exchange.api in _WITH_A_SYSTEM_PROMPT and settings.current().billing_header == "drop":
+        billing.drop_block(body, skips_empty_parts=exchange.api in _ANTHROPIC)
 
 
 def keep_for_retrieval(response_id: str, exchange: Exchange) -> None:
@@ -92,10 +124,10 @@ async def _send(exchange: Exchange, message: Message) -> None:
     if message["type"] != "http.response.body":
         exchange.held.append(message)
         return
-    if exchange.api is not Api.NATIVE:
+    if exchange.api in REPORTING:
         message = {**message, "body": with_reports(exchange, message.get("body", b""))}
     if exchange.accepted and not exchange.held:
-        return await exchange.send(message)
+        return await exchange.client.send(message)
     exchange.held.append(message)
     streams = message.get("more_body", False)
     headers = MutableHeaders(scope=exchange.held[0])

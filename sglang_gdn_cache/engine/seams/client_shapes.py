@@ -28,14 +28,20 @@ class Tokenizer(Protocol):
 class Generation(Protocol):
     rid: str
     text: str
+    stream: bool
     input_ids: Sequence[int] | None
     sampling_params: Json
     session_params: object
     extra_key: str | list[str] | None
+    cache_salt: str | list[str] | None
+    lora_path: object
     routed_dp_rank: int | None
     bootstrap_room: int | list[int] | None
 
-    def contains_mm_input(self) -> bool: ...
+
+@shape_of("managers.io_struct.EmbeddingReqInput")
+class Embedding(Protocol):
+    sampling_params: Json | list[Json] | None
 
 
 @shape_of("configs.model_config.ModelConfig")

@@ -5,6 +5,10 @@ from sglang_gdn_cache.engine.seams.seam import FIELD, Seam, Use
 
 _ENTRY = "sglang.srt.entrypoints"
 _FRONTEND = "sglang_gdn_cache.engine.frontend"
+_EMBEDDING_SALT = (
+    "Keeps embedding requests with different salts apart.",
+    "Give an embedding request a cache_salt.",
+)
 
 _RENDERERS = {
     "anthropic.serving.AnthropicServing._convert_to_chat_completion_request": (
@@ -26,7 +30,8 @@ CLIENT_SEAMS = (
         Use.WRAPPED,
         f"{_ENTRY}.http_server.ORJSONRoute.handle",
         "(self, scope, receive, send)",
-        why="Writes the report into each API's reply, and turns a refused stream into a 400.",
+        why="Writes the report into each API's reply, keeps a silent stream alive, and turns a "
+        "refused stream into a 400.",
         upstream="Let a plugin add ASGI middleware.",
         points=named("handle_route"),
         hook=f"{_FRONTEND}.routes:handle",
@@ -44,7 +49,7 @@ CLIENT_SEAMS = (
         Use.WRAPPED,
         "sglang.srt.managers.tokenizer_manager.TokenizerManager.generate_request",
         "(self, obj, request=)",
-        why="Refuses a prompt that would stop the scheduler, and applies marks and keys.",
+        why="Refuses a prompt that would stop the scheduler, and applies salts, marks and keys.",
         upstream="Let the cache back end see a request before it is tokenized, and its outputs.",
         points=named("generate_request"),
         hook=f"{_FRONTEND}.generation:generate_request",
@@ -65,9 +70,23 @@ CLIENT_SEAMS = (
             Use.WRITTEN,
             f"sglang.srt.managers.io_struct.GenerateReqInput.{name}",
             FIELD,
-            why="Takes a request's marks, and its prompt_cache_key.",
-            upstream="Read these fields in the OpenAI routes.",
+            why="Takes a request's marks, its prompt_cache_key, and a salt that its route drops.",
+            upstream="Read these fields in every route.",
         )
-        for name in ("sampling_params", "extra_key", "routed_dp_rank")
+        for name in ("sampling_params", "extra_key", "routed_dp_rank", "cache_salt")
     ),
+    Seam(
+        Use.WRITTEN,
+        "sglang.srt.managers.io_struct.EmbeddingReqInput.sampling_params",
+        FIELD,
+        *_EMBEDDING_SALT,
+    ),
+    Seam(
+        Use.WRAPPED,
+        "sglang.srt.managers.scheduler.Scheduler._maybe_namespace_elastic_radix_cache",
+        "(self, req)",
+        *_EMBEDDING_SALT,
+        hook=f"{_FRONTEND}.salts:separate",
+    ),
+    Seam(Use.WRITTEN, "sglang.srt.managers.req.Req.extra_key", FIELD, *_EMBEDDING_SALT),
 )

@@ -1,43 +1,26 @@
-import copy
-
 import pytest
 
-from sglang_gdn_cache.engine.frontend.anthropic import count_creation, drop_billing_header
-
-HEADER = "x-anthropic-billing-header: cc_version=2.1; cch=1a2b;"
-
-
-def text(content):
-    return {"type": "text", "text": content}
-
-
-@pytest.mark.parametrize(
-    ("system", "left"),
-    [
-        ([text(HEADER), text("Rules.")], [text(""), text("Rules.")]),
-        (f"{HEADER}\n\nRules.", "Rules."),
-        ([text(f"Never send {HEADER}")], [text(f"Never send {HEADER}")]),
-    ],
-)
-def test_only_the_billing_line_of_a_system_prompt_goes(system, left):
-    def body(content):
-        messages = [{"role": "system", "content": content}, {"role": "user", "content": HEADER}]
-        return copy.deepcopy({"system": content, "messages": messages})
-
-    request = body(system)
-    drop_billing_header(request)
-    assert request == body(left)
-
-
-@pytest.mark.parametrize("body", [{}, {"system": 5, "messages": 5}, {"system": [5, {"text": 5}]}])
-def test_a_malformed_body_is_left_for_sglang_to_refuse(body):
-    before = copy.deepcopy(body)
-    drop_billing_header(body)
-    assert body == before
+from sglang_gdn_cache.engine.frontend.anthropic import count_creation
 
 
 @pytest.mark.parametrize(("saved", "created"), [(0, 0), (100, 0), (130, 30)])
 def test_the_three_counts_add_up_to_the_prompt(saved, created):
     usage = {"input_tokens": 50, "cache_read_input_tokens": 100}
-    count_creation(usage, saved)
+    count_creation(usage, saved, [])
     assert (usage["cache_creation_input_tokens"], sum(usage.values())) == (created, 150)
+
+
+@pytest.mark.parametrize(
+    ("hints", "split"),
+    [
+        ([(140, 300)], (40, 0)),
+        ([(110, 3600), (-10, 300)], (30, 10)),
+        ([(110, 300), (-10, 3600)], (0, 40)),
+        ([(90, 3600), (140, 300)], (40, 0)),
+    ],
+)
+def test_a_created_token_counts_under_the_longest_ttl_of_the_marks_from_it_on(hints, split):
+    usage = {"input_tokens": 50, "cache_read_input_tokens": 100}
+    count_creation(usage, 140, hints)
+    names = "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens"
+    assert usage["cache_creation"] == dict(zip(names, split, strict=True))

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_gdn_cache.engine.frontend.hints import check, positions_of
+from sglang_gdn_cache.engine.frontend.hints import add, check, check_request, positions_of, ttls_of
 
 
 def req(custom_params, length=100):
@@ -40,3 +40,10 @@ def test_hints_are_a_short_list(hints, why):
 )
 def test_the_scheduler_survives_hints_that_nobody_checked(hints, kept):
     assert positions_of(req({"gdn_checkpoints": hints})) == kept
+
+
+def test_a_mark_that_does_not_fit_the_prompt_is_left_out_and_refuses_nothing():
+    params = {"custom_params": {"gdn_checkpoints": [5]}}
+    add(params, [(500, 300), (-10, 3600)])
+    check_request(SimpleNamespace(sampling_params=params), [0] * 100)
+    assert ttls_of(req(params["custom_params"])) == {5: 300, 90: 3600}

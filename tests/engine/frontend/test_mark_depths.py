@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,7 @@ class Route:
 
     def __init__(self):
         chat = SimpleNamespace(supports_inline_system=False, native_tool_loading=False)
+        chat.supports_native_reasoning_history = lambda: True
         self.serving = AnthropicServing(chat)
         self.tokens = 0
 
@@ -80,32 +82,52 @@ def prefix_at(body, mark):
     return hint and TOKENIZER.decode(Route()(body)[:hint])
 
 
-@pytest.mark.parametrize(
-    ("mark", "ending"),
-    [
-        (("tools", 0), '"title": "a"'),
-        (("tools", 1), '"title": "b"'),
-        (("tools", 2), '"title": "b"'),
-        (("system", 0), " rules"),
-        (("system", 1), " today"),
-        (("messages", 0, "content", 0), " document"),
-        (("messages", 0, "content", 1), " question"),
-        (("messages", 1, "content", 0), " plan"),
-        (("messages", 1, "content", 1), "one\n</parameter>\n<"),
-        (("messages", 1, "content", 2), "two\n</parameter>\n<"),
-        (("messages", 2, "content", 0), " first"),
-        (("messages", 2, "content", 1, "content", 0), " x"),
-        (("messages", 2, "content", 1), " second"),
-        (("messages", 3, "content", 0), " answer"),
-        (("messages", 4, "content", 0), "spaced"),
-        (("messages", 5, "content", 0), " again"),
-        (("messages", 6, "content", 0), "user\n<tool_response>\n"),
-    ],
-)
+ENDINGS = [
+    (("tools", 0), '"title": "a"'),
+    (("tools", 1), '"title": "b"'),
+    (("tools", 2), '"title": "b"'),
+    (("system", 0), " rules"),
+    (("system", 1), " today"),
+    (("messages", 0, "content", 0), " document"),
+    (("messages", 0, "content", 1), " question"),
+    (("messages", 1, "content", 0), " plan"),
+    (("messages", 1, "content", 1), "one\n</parameter>\n<"),
+    (("messages", 1, "content", 2), "two\n</parameter>\n<"),
+    (("messages", 2, "content", 0), " first"),
+    (("messages", 2, "content", 1, "content", 0), " x"),
+    (("messages", 2, "content", 1), " second"),
+    (("messages", 3, "content", 0), " answer"),
+    (("messages", 4, "content", 0), "spaced"),
+    (("messages", 5, "content", 0), " again"),
+    (("messages", 6, "content", 0), "user\n<tool_response>\n"),
+]
+
+
+@pytest.mark.parametrize(("mark", "ending"), ENDINGS)
 def test_a_mark_lands_at_the_end_of_its_block(mark, ending):
     before = copy.deepcopy(BODY)
     assert prefix_at(BODY, mark).endswith(ending)
     assert before == BODY
+
+
+def test_marks_land_together_where_each_does_alone():
+    rng, ids = random.Random(0), Route()(BODY)
+    marks = [mark for mark, _ in ENDINGS if mark[0] == "messages"]
+    alone = {mark: prefix_at(BODY, mark) for mark in marks}
+    for _ in range(12):
+        chosen = rng.sample(marks, 4)
+        hints = MarkDepths(Route()).hints(BODY, chosen)
+        assert [TOKENIZER.decode(ids[:hint]) for hint in hints] == [alone[m] for m in chosen]
+
+
+@pytest.mark.parametrize("later", [[], [assistant(text("answer")), user(text("query"))]])
+def test_an_early_mark_counts_the_reasoning_that_the_template_keeps(later):
+    thought = {"type": "thinking", "thinking": "Let me look. " * 30, "signature": ""}
+    loop = [assistant(thought, call("one")), user(result("one", "first."))]
+    loop += [assistant(call("two")), user(result("two", "long " * 2000))]
+    body = BODY | {"messages": [user(text("question")), *loop, *later]}
+    prefix = prefix_at(body, ("messages", 2, "content", 0))
+    assert prefix.endswith("\nfirst") and ("Let me look." in prefix) == (not later)
 
 
 def test_a_message_given_as_a_string_is_one_block():
@@ -130,13 +152,45 @@ def test_a_later_turn_of_a_long_chat_is_not_tokenized_again():
     body = BODY | {"messages": BODY["messages"][:4] * 5 + [user(text("last"))]}
     hints = depths.hints(body, [("tools", 1), ("system", 1), ("messages", 20, "content", 0)])
     assert all(hints)
-    assert route.tokens < len(Route()(body)) / 100
+    assert route.tokens < len(Route()(body)) / 80
 
 
-def test_what_is_remembered_is_not_shared_between_salts():
+def long_text(name):
+    return {"type": "text", "text": f"{name} " * 2000}
+
+
+def test_four_early_marks_cost_only_the_text_before_them_and_only_once():
     route = Route()
     depths = MarkDepths(route)
-    depths.hints(BODY | {"cache_salt": "a"}, [("system", 0)])
+    chat = [(assistant if i % 2 else user)(long_text(i)) for i in range(20)]
+    marks = [("messages", i, "content", 0) for i in range(4)]
+    body = {"model": "m", "messages": [*chat, user(text("first"))], "max_tokens": 1}
+    hints = depths.hints(body, marks)
+    assert route.tokens < len(Route()(body)) / 4
+    route.tokens = 0
+    assert depths.hints(body | {"messages": [*chat, user(text("second"))]}, marks) == hints
+    assert route.tokens == 0
+
+
+@pytest.mark.parametrize("mark", [("system", 0), ("messages", 0, "content", 0)])
+def test_what_is_remembered_is_not_shared_between_tenants(mark):
+    route = Route()
+    depths = MarkDepths(route)
+    depths.hints(BODY, [mark], "a")
     once = route.tokens
-    depths.hints(BODY | {"cache_salt": "b"}, [("system", 0)])
+    depths.hints(BODY, [mark], "b")
     assert route.tokens == 2 * once
+
+
+def test_a_span_is_remembered_only_after_the_same_prefix():
+    """Otherwise a reply's timing would tell of text in the middle of another's prompt."""
+
+    def cost(depths, route, opening):
+        blocks = long_text(opening), text("form"), text("value"), text("rest")
+        before, body = route.tokens, BODY | {"messages": [user(*blocks)]}
+        depths.hints(body, [("messages", 0, "content", i) for i in (1, 2)])
+        return route.tokens - before
+
+    route = Route()
+    depths = MarkDepths(route)
+    assert cost(depths, route, "a") == cost(depths, route, "b") > cost(depths, route, "a")
