@@ -20,6 +20,7 @@ _ADMIT = "_get_new_batch_prefill_raw"
 CALLERS = {
     "get_output_streamer_class": "init_output_streamer",
     "build_additional_customized_info": "_stream_output_generation",
+    "_maybe_namespace_elastic_radix_cache": "_handle_generate_request",
     "get_prefill_adder_class": _ADMIT,
     "budget_state": _ADMIT,
     "add_one_req": _ADMIT,
