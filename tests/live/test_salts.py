@@ -6,6 +6,7 @@ import pytest
 import requests
 from starlette.routing import Mount
 
+from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.server import Server
 from testbed import metrics
 
@@ -41,7 +42,7 @@ EMBEDDING = {
     "/encode": {"text": SECRET},
     "/classify": {"text": [SECRET]},
     "/v1/embeddings": {"input": SECRET},
-    "/v2/embed": {"texts": [SECRET], "input_type": "search_document", "embedding_types": ["float"]},
+    "/v2/embed": {"texts": [SECRET], "embedding_types": ["float"]},
 }
 FOR_OTHER_MODELS = {"/v1/rerank", "/v1/classify", "/v1/audio/transcriptions"}
 """tests/engine/frontend/test_salts.py follows a salt through these."""
@@ -136,7 +137,8 @@ def test_a_sessions_turn_is_kept_under_its_salt(server):
 
 
 @pytest.mark.slow
-def test_an_embedding_server_keeps_salts_apart(model):
+def test_an_embedding_server_keeps_salts_apart(tmp_path):
+    model = build_model(tmp_path, kind="qwen3_5_vl")  # The one that has a pooler.
     with Server(model, "--enable-gdn-cache", "--enable-metrics", "--is-embedding") as server:
         for route, body in EMBEDDING.items():
             check(server, route, body)
