@@ -67,7 +67,7 @@ def measure(server: Server, process: psutil.Process, characters: int, repeats: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--characters", type=int, default=16_000, help="One token each.")
-    parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=40)
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -56,7 +56,8 @@ WITH_NO_PROMPT_TO_RUN = """
     /init_weights_update_group /load_lora_adapter /load_lora_adapter_from_tensors /open_session
     /parse_function_call /pause_generation /pd_role_switch /plugin_weight_update
     /release_memory_occupation /remove_external_corpus /resume_memory_occupation
-    /scale_elastic_ep /send_weights_to_remote_instance /separate_reasoning /set_internal_state /set_trace_level
+    /scale_elastic_ep /send_weights_to_remote_instance /separate_reasoning
+    /set_internal_state /set_trace_level
     /slow_down /start_expert_distribution_record /start_profile /stop_expert_distribution_record
     /stop_profile /tokenize /unified-cache/external-linker /unload_lora_adapter
     /update_weight_version /update_weights_from_disk /update_weights_from_distributed
