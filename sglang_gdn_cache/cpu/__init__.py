@@ -1,5 +1,7 @@
 """An SGLang platform for hosts without an accelerator, and small models to serve on it."""
 
+from sglang_gdn_cache.cpu import early_plugins
+
 # The questions that SGLang asks to find a device of its own.
 _DEVICE_PROBES = (
     "_is_cuda_available",
@@ -21,6 +23,7 @@ def activate() -> str | None:
     """Name our platform class, or decline: a plugin's platform outranks even CUDA."""
     from sglang.srt import platforms
 
+    early_plugins.register()
     if any(getattr(platforms, probe)() for probe in _DEVICE_PROBES) or _another_activates():
         return None
     return "sglang_gdn_cache.cpu.platform:TorchCpuPlatform"

@@ -23,6 +23,13 @@ def from_cli_args(original: Callable[..., object], cls: type, args: argparse.Nam
     return original(cls, args)
 
 
+def from_keywords(kwargs: dict[str, object]) -> None:
+    """Turns `Engine(enable_gdn_cache=True)` into the keyword that a stock SGLang knows."""
+    if kwargs.pop("enable_gdn_cache", False):
+        _refuse_another(kwargs.get("radix_cache_backend"))
+        kwargs["radix_cache_backend"] = BACKEND
+
+
 def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None:
     """A patched SGLang has the enabling flag already."""
     group = parser.add_argument_group("sglang-gdn-cache")
@@ -50,10 +57,7 @@ def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None
 def read_options(args: argparse.Namespace) -> None:
     backend = getattr(args, "radix_cache_backend", None)
     if getattr(args, "enable_gdn_cache", False):
-        if backend not in (None, BACKEND):
-            raise ValueError(
-                f"{ENABLE_FLAG} conflicts with --radix-cache-backend {backend}. Drop one of them."
-            )
+        _refuse_another(backend)
         backend = BACKEND
     if backend == BACKEND:
         require_supported_sglang()
@@ -73,8 +77,15 @@ def require_supported_sglang() -> None:
     found = installed_version()
     if not is_supported(found):
         raise ValueError(
-            f"sglang-gdn-cache works with SGLang {SUPPORTED}, but {found} is installed. "
-            f"Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."
+            f"sglang-gdn-cache works with SGLang {SUPPORTED} and its post-releases, but {found} is "
+            f"installed. Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."
+        )
+
+
+def _refuse_another(backend: object) -> None:
+    if backend not in (None, BACKEND):
+        raise ValueError(
+            f"{ENABLE_FLAG} conflicts with --radix-cache-backend {backend}. Drop one of them."
         )
 
 

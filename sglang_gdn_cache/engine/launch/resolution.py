@@ -1,4 +1,4 @@
-"""Our part in SGLang's resolution of its settings, which runs once, in the launcher."""
+"""Our part in SGLang's resolution of its settings, which runs once, before any process starts."""
 
 from collections.abc import Callable
 
@@ -24,6 +24,8 @@ _BEFORE_THE_MODEL = {
     "enable_cache_report": True,
 }
 REQUIRED = _STRATEGY | _BEFORE_THE_MODEL
+# Marks a record that we have resolved. SGLang pickles it along with the record's fields.
+_RESOLVED = "gdn_resolved"
 
 
 def before_the_model(server_args: ServerArgs, previous: Step) -> None:
@@ -37,6 +39,7 @@ def before_the_model(server_args: ServerArgs, previous: Step) -> None:
         seams.require_match()
         seams.install()
         declare_resolution(server_args, "sglang-gdn-cache", **_required(args))
+        vars(server_args)[_RESOLVED] = True
     previous(server_args)
 
 
@@ -56,6 +59,23 @@ def at_the_end(server_args: ServerArgs, previous: Step) -> None:
         modes.warn(server_args)
     if _caches(server_args):
         limits.refuse(resolving_view(server_args))
+
+
+def at_launch(server_args: ServerArgs) -> None:
+    """Turns the cache on or off by the record that is about to be served.
+
+    That record may have been resolved in another process, or before a record with another cache.
+    """
+    ours = resolving_view(server_args).radix_cache_backend == settings.BACKEND
+    if ours and _RESOLVED not in vars(server_args):
+        raise ValueError(
+            "SGLang resolved these ServerArgs before it had loaded sglang-gdn-cache. If "
+            "SGLANG_PLUGINS is set, list gdn_cpu in it beside gdn_cache, on a GPU too. Otherwise "
+            "call sglang.srt.plugins.load_plugins() before you use the ServerArgs."
+        )
+    settings.set_enabled(ours)
+    if ours:
+        seams.install()
 
 
 def _caches(server_args: ServerArgs) -> bool:

@@ -61,6 +61,8 @@ class ServerArgs(Protocol):
     strip_thinking_cache: bool
     tp_size: int
 
+    def check_server_args(self) -> None: ...
+
 
 class Variable(Protocol):
     def get(self) -> object: ...

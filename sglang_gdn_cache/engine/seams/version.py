@@ -13,5 +13,9 @@ def installed_version() -> str:
 
 
 def is_supported(version: str) -> bool:
-    """A local suffix, as in a fork's 1.0.1+gdn, makes no difference."""
-    return Version(version).public == SUPPORTED
+    """A post-release only repackages its release, and a local suffix names a fork of it.
+
+    Either must still match every seam. Any other release could have a flag that touches states.
+    """
+    found = Version(version)
+    return found.base_version == SUPPORTED and not found.is_prerelease

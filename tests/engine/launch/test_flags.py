@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import fields
@@ -11,7 +12,9 @@ from unittest import mock
 
 import pytest
 import sglang
+from sglang.srt.arg_groups import resolution_hooks
 from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
@@ -34,6 +37,22 @@ from sglang.srt.server_args import prepare_server_args
 
 prepare_server_args(["--model-path", "dummy"]).resolve_once()
 print(json.dumps(intrusions()))
+"""
+
+# As `launch_server(ServerArgs(...))` begins, on a host where our platform declines.
+_RESOLVED_BEFORE_PLUGINS = """
+from sglang_gdn_cache import cpu
+
+cpu._another_activates = lambda: True
+
+from sglang.srt import plugins
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.server_args import ServerArgs
+
+for backend in None, "gdn":
+    args = ServerArgs(model_path="dummy", radix_cache_backend=backend)
+    args.resolve_once()
+    print(plugins._plugins_loaded, resolving_view(args).disable_mamba_decode_tracking)
 """
 
 
@@ -102,6 +121,51 @@ def test_a_launch_without_the_flag_keeps_stocks_settings_after_one_with_it():
     assert changed(resolve(parse(""))) == (None, False, False)
 
 
+@pytest.mark.heavy
+def test_arguments_that_are_resolved_before_plugins_are_loaded_get_our_settings():
+    command = [sys.executable, "-c", _RESOLVED_BEFORE_PLUGINS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-2:] == ["False False", "True True"], done.stderr
+
+
+def test_a_launch_follows_its_own_record_wherever_and_whenever_that_was_resolved(model):
+    def sent_by_a_trainer(backend):
+        args = ServerArgs(model_path=str(model), device="cpu", radix_cache_backend=backend)
+        args.resolve_once()
+        return pickle.loads(pickle.dumps(args))
+
+    ours, stock = sent_by_a_trainer("gdn"), sent_by_a_trainer(None)
+    for args in ours, stock:
+        args.check_server_args()
+        assert settings.enabled() == (args is ours)
+
+
+def test_a_record_that_was_resolved_without_us_is_refused_before_any_process_starts():
+    args = ServerArgs(model_path="dummy", radix_cache_backend="gdn")
+    with mock.patch.dict(resolution_hooks._HOOKS, clear=True):
+        args.resolve_once()
+    with pytest.raises(ValueError, match=r"list gdn_cpu .*load_plugins"):
+        args.check_server_args()
+
+
+class Launched(Exception):
+    pass
+
+
+def engine_backend(**keywords):
+    with mock.patch.object(Engine, "_launch_subprocesses", side_effect=Launched) as launch:
+        with mock.patch("atexit.register"), pytest.raises(Launched):
+            Engine(model_path="dummy", **keywords)
+        return resolve(launch.call_args.kwargs["server_args"]).radix_cache_backend
+
+
+def test_the_engine_takes_the_flag_as_a_keyword():
+    assert engine_backend(enable_gdn_cache=True) == "gdn"
+    assert engine_backend(enable_gdn_cache=False) is None
+    with pytest.raises(ValueError, match="conflicts with --radix-cache-backend flexkv"):
+        engine_backend(enable_gdn_cache=True, radix_cache_backend="flexkv")
+
+
 def test_options_reach_the_settings_that_a_scheduler_reads():
     parse("--enable-gdn-cache --gdn-cache-eviction lru --gdn-cache-max-waits 0")
     assert Settings.from_environment() == Settings(eviction="lru", max_waits=0)
@@ -140,10 +204,23 @@ def test_an_option_without_the_flag_is_refused():
         parse("--gdn-cache-eviction lru")
 
 
-@pytest.mark.parametrize("version", ["1.0.0", "1.0.2", "1.0.1.post1", "1.0.2.dev7+g1234567"])
+@pytest.mark.parametrize(
+    "version",
+    [
+        "1.0.0",
+        "1.0.2",
+        "1.0.1.1",
+        "1.0.1rc1",
+        "1.0.0.post1",
+        "1.0.1.post1.dev3",
+        "1.0.2.dev7+g1234567",
+    ],
+)
 def test_another_sglang_is_refused_with_the_flag_and_left_alone_without(monkeypatch, version):
     monkeypatch.setattr(sglang, "__version__", version)
-    complaint = "works with SGLang 1.0.1, but .* is installed. Install sglang==1.0.1"
+    complaint = (
+        "works with SGLang 1.0.1 and its post-releases, but .* is installed. Install sglang==1.0.1"
+    )
     with pytest.raises(ValueError, match=complaint):
         parse("--enable-gdn-cache")
     with pytest.raises(ValueError, match=complaint):
@@ -151,12 +228,15 @@ def test_another_sglang_is_refused_with_the_flag_and_left_alone_without(monkeypa
     assert resolve(parse("")).radix_cache_backend is None
 
 
-def test_a_forks_local_version_is_accepted(monkeypatch):
-    monkeypatch.setattr(sglang, "__version__", "1.0.1+gdn")
+@pytest.mark.parametrize("version", ["1.0.1+gdn", "1.0.1.post1", "1.0.1.post2+gdn"])
+def test_a_fork_or_a_post_release_is_accepted(monkeypatch, version):
+    monkeypatch.setattr(sglang, "__version__", version)
     assert resolve(parse("--enable-gdn-cache")).radix_cache_backend == "gdn"
 
 
-def test_a_missing_seam_stops_the_launcher_before_any_process_starts(monkeypatch):
+@pytest.mark.parametrize("version", ["1.0.1", "1.0.1.post1"])
+def test_a_missing_seam_stops_the_launcher_before_any_process_starts(monkeypatch, version):
+    monkeypatch.setattr(sglang, "__version__", version)
     monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
     with pytest.raises(ValueError, match=r"(?s)_mamba_branch_cut is missing.*doctor"):
         resolve(parse("--enable-gdn-cache"))
