@@ -18,8 +18,6 @@ from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from importlib import metadata
 
-from tabulate import tabulate
-
 from sglang_gdn_cache import cpu, engine
 from sglang_gdn_cache.cpu import budget
 from sglang_gdn_cache.engine import seams
@@ -30,6 +28,7 @@ from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 _PACKAGE = "sglang-gdn-cache"
 _PLUGIN = "sglang_gdn_cache.plugin:register"
+_PLATFORM = "gdn_cpu"
 
 
 class Status(StrEnum):
@@ -47,7 +46,11 @@ class Finding:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print every finding as JSON, those that are in order too",
+    )
     parser.add_argument(
         "launch",
         nargs="*",
@@ -78,7 +81,10 @@ def _examine(launch: Sequence[str]) -> Iterator[Finding]:
         return
     problem = None
     if not version.is_supported(found):
-        problem = f"{found} is installed, but {_PACKAGE} works with {version.SUPPORTED} only."
+        problem = (
+            f"{found} is installed, but {_PACKAGE} works only with {version.SUPPORTED} and its "
+            "post-releases."
+        )
     yield _finding("version", "sglang", found, problem)
     yield _finding("route", "patches/", "applied" if seams.patched() else "not applied")
     broken = False
@@ -142,7 +148,12 @@ def _modules() -> Iterator[Finding]:
 
 def _plugin() -> Iterator[Finding]:
     from sglang.srt.mem_cache.registry import registered_radix_cache_backends
-    from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, load_plugins
+    from sglang.srt.plugins import (
+        GENERAL_PLUGINS_GROUP,
+        PLATFORM_PLUGINS_GROUP,
+        load_plugins,
+        load_plugins_by_group,
+    )
 
     if not metadata.entry_points(group=GENERAL_PLUGINS_GROUP, value=_PLUGIN):
         yield _finding("entry point", _PLUGIN, "", f"It is not registered. Reinstall {_PACKAGE}.")
@@ -165,6 +176,9 @@ def _plugin() -> Iterator[Finding]:
         yield _finding("plugin", seam.target, "", "Another plugin replaces our wrapper.")
     if not lost:
         yield _finding("plugin", "gdn_cache", "loads, and every wrapper takes hold")
+    if _PLATFORM not in load_plugins_by_group(PLATFORM_PLUGINS_GROUP):
+        detail = "launch_server(ServerArgs(...)) needs it, on a GPU too. List it in SGLANG_PLUGINS."
+        yield Finding(Status.WARNING, "plugin", _PLATFORM, detail)
 
 
 def _variables() -> Iterator[Finding]:
@@ -237,16 +251,11 @@ def _prefill(server_args: ServerArgs) -> Iterator[Finding]:
 
 
 def _as_text(findings: list[Finding], problems: list[Finding]) -> str:
-    # The seams are many, so they go first and scroll away.
-    rows = [
-        (f.status, f.topic, _short(f), f.detail)
-        for f in sorted(findings, key=lambda f: f.topic != "seam")
-        if f not in problems
-    ]
-    verdict = [f"PROBLEM, {f.topic} {f.subject}: {f.detail}" for f in problems]
-    listing = tabulate(rows, tablefmt="plain", disable_numparse=True)
-    return "\n".join([listing, "", *(verdict or ["No problem found."])])
-
-
-def _short(finding: Finding) -> str:
-    return ".".join(finding.subject.split(".")[-2:]) if finding.topic == "seam" else finding.subject
+    """The versions, for a bug report, and then only what is not in order."""
+    versions = [f for f in findings if f.topic in ("version", "route") and f not in problems]
+    warnings = [f for f in findings if f.status is Status.WARNING]
+    lines = [", ".join(f"{f.subject} {f.detail}" for f in versions)]
+    lines += [f"{f.status.upper()}, {f.topic} {f.subject}: {f.detail}" for f in warnings + problems]
+    if problems:
+        return "\n".join([*lines, f"{len(problems)} of {len(findings)} checks found a problem."])
+    return "\n".join([*lines, "No problem found."])

@@ -34,12 +34,30 @@ def test_a_sound_installation_passes_with_every_seam_listed(doctor):
     assert found["ok"]["gdn_cache"].startswith("loads")
 
 
-def test_the_text_ends_with_the_verdict(capsys, monkeypatch):
+def test_the_text_is_the_versions_what_is_amiss_and_the_verdict(capsys, monkeypatch):
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.endswith("\nNo problem found.\n")
+    versions, verdict = capsys.readouterr().out.splitlines()
+    assert f"sglang {sglang.__version__}" in versions
+    assert verdict == "No problem found."
     monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
+    os.environ["SGLANG_GDN_CACHE_EVICT"] = "lru"
     assert main(["doctor"]) == 1
-    assert capsys.readouterr().out.endswith("PrefillAdder._mamba_branch_cut: is missing\n")
+    _, warning, problem, verdict = capsys.readouterr().out.splitlines()
+    assert warning.startswith("WARNING, variable SGLANG_GDN_CACHE_EVICT")
+    assert problem.endswith("PrefillAdder._mamba_branch_cut: is missing")
+    assert verdict.startswith("1 of ")
+
+
+def test_a_post_release_passes_unless_a_seam_has_moved(doctor, monkeypatch):
+    monkeypatch.setattr(sglang, "__version__", "1.0.1.post1")
+    assert doctor()["problem"] == {}
+    monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
+    assert list(doctor()["problem"].values()) == ["is missing"]
+
+
+def test_a_list_of_plugins_without_the_platform_is_a_warning(doctor):
+    os.environ["SGLANG_PLUGINS"] = "gdn_cache"
+    assert "launch_server" in doctor()["warning"]["gdn_cpu"]
 
 
 def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, launch):
@@ -47,7 +65,7 @@ def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, l
     monkeypatch.setattr(PrefillAdder, "add_one_req", lambda self, req: None)
     found = doctor(*launch)
     version, seam = found["problem"].values()
-    assert version == "1.1.0 is installed, but sglang-gdn-cache works with 1.0.1 only."
+    assert version.startswith("1.1.0 is installed, but sglang-gdn-cache works only with 1.0.1")
     assert seam.startswith("is (self, req), not (self, req, has_chunked_req")
     assert found["warning"]["flags"].startswith("Not checked")
 
