@@ -5,6 +5,7 @@ import math
 import re
 
 _MAX_MEMORY = 10**14
+_MAX_PERIOD = 168 * 3600
 
 
 def size(text: str) -> int:
@@ -28,15 +29,32 @@ def count(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    return _duration(text, "seconds")
+    return _amount(text, "seconds")
 
 
 def milliseconds(text: str) -> float:
     """Returns seconds."""
-    return _duration(text, "milliseconds") / 1000
+    return _amount(text, "milliseconds") / 1000
 
 
-def _duration(text: str, unit: str) -> float:
+def period(text: str) -> float:
+    """Returns seconds, which a bare number is in."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([smh]?)", text.strip().lower())
+    value = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else 0
+    if not 0 < value <= _MAX_PERIOD:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a time such as 90s, 10m or 1h, up to 168h"
+        )
+    return value
+
+
+def nats(text: str) -> float:
+    if not (value := _amount(text, "nats")):
+        raise argparse.ArgumentTypeError(f"{text!r} must be above 0")
+    return value
+
+
+def _amount(text: str, unit: str) -> float:
     try:
         if math.isfinite(value := float(text)) and value >= 0:
             return value

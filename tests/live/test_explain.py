@@ -1,7 +1,14 @@
+import json
+import time
+from unittest import mock
+
 import pytest
 
+from sglang_gdn_cache.cli import main
+from sglang_gdn_cache.cli.explain import figures
 from sglang_gdn_cache.core.reasons import Reason
 from sglang_gdn_cache.harness.client import Client, cached
+from sglang_gdn_cache.harness.server import Server
 from testbed import metrics
 
 pytestmark = pytest.mark.live
@@ -145,3 +152,44 @@ def test_a_flush_empties_the_gauges_at_once(server, client):
     assert by_label(server, "slots", "role")["free"] == slots == pool_size(server)
     held = by_label(server, "bytes", "use")
     assert held["states"] == held["kv"] == 0
+
+
+def explain_during(traffic, capsys, *arguments):
+    """Runs the command with a window that lasts as long as `traffic` does."""
+    clock = mock.Mock(monotonic=time.monotonic, sleep=lambda _: traffic())
+    with mock.patch.object(figures, "time", clock):
+        assert main(["explain", *arguments, "--window", "1h", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def ask_twice(client):
+    prompt = client.tokens(300)
+    hits = [cached(client.ask(prompt, 4)) for _ in range(2)]
+    metrics.settle(client.server)
+    return sum(hits)
+
+
+def test_a_window_counts_its_own_requests_in_our_metrics_and_in_sglangs(server, client, capsys):
+    hit = ask_twice(client)
+    summary = explain_during(lambda: ask_twice(client), capsys, server.url)
+    assert [summary[name] for name in ("requests", "prompt_tokens", "cached_tokens")] == [
+        2,
+        600,
+        hit,
+    ]
+    service = summary["service"]
+    assert (service["requests"], service["hit_rate"]) == (2, hit / 600)
+    assert 0 < service["ttft_p50"] <= service["ttft_p90"]
+    assert service["ttft_mean"] > 0 < service["tpot_mean"]
+
+
+@pytest.mark.slow
+def test_a_stock_server_is_a_control(server, client, model, capsys):
+    with Server(model, "--enable-metrics") as stock:
+        hits = []
+        summary = explain_during(
+            lambda: hits.extend(map(ask_twice, (client, Client(stock)))),
+            *(capsys, server.url, "--control", stock.url),
+        )
+    assert hits[1] > 0
+    assert [summary[side]["hit_rate"] for side in ("service", "control")] == [h / 600 for h in hits]
