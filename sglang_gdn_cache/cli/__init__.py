@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
-from sglang_gdn_cache.cli import demo, doctor, explain, fit, replay
+from sglang_gdn_cache.cli import demo, doctor, explain, fit, replay, verify
 
 # Each has a docstring, `add_arguments(parser)` and `run(args) -> int`.
-COMMANDS = (demo, replay, fit, explain, doctor)
+COMMANDS = (demo, replay, fit, verify, explain, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
