@@ -91,6 +91,19 @@ class _TorchWithWideProducts:
         return a.to(out_dtype) @ b.to(out_dtype)
 
 
+class _TorchOnTheCpu:
+    """Takes the place of `torch` in a module that asks for the default device's module.
+
+    A torch that was built for CUDA answers with that, even on a host without a GPU.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def get_device_module(self, device: object = None) -> Any:
+        return torch.cpu
+
+
 @functools.cache
 def install_runtime() -> None:
     """What a worker needs before its model is loaded."""
@@ -115,6 +128,7 @@ def install_kernels() -> None:
     torch.Tensor.pin_memory = lambda self, *_, **__: self  # type: ignore[method-assign]
     for module in ("lora.layers", "lora.backend.torch_backend"):
         _replace(module, torch=_TorchWithoutPinning())
+    _replace("managers.scheduler_components.weight_updater", torch=_TorchOnTheCpu())
     # SGLang compiles a few tiny functions, which takes a C++ compiler and many seconds.
     torch.compiler.set_stance("force_eager")
     _replace("mem_cache.allocation", get_last_loc_triton=get_last_loc_torch)

@@ -11,12 +11,12 @@ import pytest
 from sglang_gdn_cache.harness.client import Client, cached, error, finish
 from sglang_gdn_cache.harness.reference import TOLERANCE
 from sglang_gdn_cache.harness.server import Server
-from testbed.probes import plugin_env
-from tests.live import faults
+from tests.live import faults, released
+from tests.live.test_safety import AdministeredServer
+from tests.live.test_verify import SNAPSHOTS, kinds, verify
 
 pytestmark = pytest.mark.live
 
-ROOT = Path(__file__).parents[2]
 ENDINGS = ["length", "stop"]
 
 
@@ -68,19 +68,20 @@ def test_a_cold_request_finds_nothing_left_in_its_slot(server, reference):
 class TestPlantedFaults:
     @pytest.fixture(scope="class")
     @classmethod
-    def switch(cls, tmp_path_factory):
-        path = tmp_path_factory.mktemp("faults") / "fault"
-        path.write_text("")
-        return path
+    def planted(cls, tmp_path_factory):
+        return faults.switch_in(tmp_path_factory.mktemp("faults"), released.__name__)
+
+    @pytest.fixture
+    def switch(self, planted):
+        yield planted[0]
+        planted[0].write_text("")
 
     @pytest.fixture(scope="class")
     @classmethod
-    def faulty(cls, model, switch):
-        env = plugin_env(switch.parent, f"{faults.__name__}:register")
-        env["PYTHONPATH"] += os.pathsep + str(ROOT)
-        env[faults.SWITCH] = str(switch)
+    def faulty(cls, model, planted):
         # The other spelling of --enable-gdn-cache.
-        with Server(model, "--radix-cache-backend", "gdn", env=env) as server:
+        flags = "--radix-cache-backend", "gdn", "--chunked-prefill-size", 512
+        with AdministeredServer(model, *flags, env=planted[1]) as server:
             yield server
 
     @pytest.mark.parametrize("ending", ENDINGS)
@@ -102,6 +103,75 @@ class TestPlantedFaults:
         assert cold <= TOLERANCE
         assert warm > 10 * TOLERANCE if fault else warm <= TOLERANCE
 
+    def test_verify_finds_a_misplaced_snapshot_without_the_admin_key(self, faulty, switch):
+        switch.write_text("snapshot one token short")
+        status, report = verify(faulty)
+        assert (status, report["verdict"]) == (1, "wrong")
+        assert kinds(report, "wrong") == SNAPSHOTS
+
+    @pytest.mark.parametrize("fault", ["", "release without a flush"])
+    def test_no_state_outlives_a_release_of_memory(self, faulty, switch, reference, fault):
+        faulty.flush()
+        client = Client(faulty)
+        prompt = client.tokens(300)
+        client.ask(prompt)
+        switch.write_text(fault)
+        release_and_resume(faulty)
+        hits = [cached(client.ask(prompt, 4)) for _ in range(2)]
+        assert (hits[0] > 0, hits[1] > 0) == (bool(fault), True)
+        assert (client.worst_error(reference) > TOLERANCE) == bool(fault)
+
+    def test_a_rollout_that_is_paused_for_a_release_of_memory_goes_on(self, faulty, reference):
+        faulty.flush()
+        client = Client(faulty)
+        prompt = client.tokens(300)
+        stream = client.stream(prompt, 150)
+        next(stream)
+        faulty.post("/pause_generation", {"mode": "retract"})
+        release_and_resume(faulty)
+        faulty.post("/continue_generation", {})
+        *_, reply = stream
+        assert reply["meta_info"]["num_retractions"] == 1
+        assert cached(client.ask(prompt + reply["output_ids"] + [1], 4)) >= len(prompt) + 149
+        assert client.worst_error(reference) <= TOLERANCE
+
+
+def release_and_resume(server):
+    """As a trainer does it, which brings the weights back first."""
+    server.post("/release_memory_occupation", {})
+    for tags in ["weights"], ["kv_cache", "cuda_graph"]:
+        server.post("/resume_memory_occupation", {"tags": tags})
+
+
+TRAINER_SCRIPT = """
+import argparse, multiprocessing
+from sglang.srt.entrypoints.http_server import launch_server
+from sglang.srt.server_args import ServerArgs
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model-path")
+    parser.add_argument("--port", type=int)
+    given = vars(parser.parse_known_args()[0])
+    args = ServerArgs(**given, device="cpu", dtype="float32", radix_cache_backend="gdn")
+    server = multiprocessing.get_context("spawn").Process(target=launch_server, args=(args,))
+    server.start()
+    server.join()
+"""
+
+
+@pytest.mark.slow
+def test_launch_server_serves_in_a_spawned_process(model, reference, tmp_path):
+    script = tmp_path / "trainer.py"
+    script.write_text(TRAINER_SCRIPT)
+    server = Server(model)
+    server._command[1:3] = [str(script)]
+    with server:
+        assert max(cold_and_warm_errors(server, reference, "length")) <= TOLERANCE
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        (choice,) = server.post("/v1/chat/completions", body).json()["choices"]
+        assert choice["gdn_cache"]["reason"] == "new_prompt"
+
 
 @pytest.mark.slow
 def test_sglang_serve_takes_the_flag(model, reference):
@@ -120,8 +190,11 @@ import sglang
 
 if __name__ == "__main__":
     engine = sglang.Engine(
-        model_path=sys.argv[1], device="cpu", dtype="float32", radix_cache_backend="gdn"
+        model_path=sys.argv[1], device="cpu", dtype="float32", enable_gdn_cache=True
     )
+    engine.generate(input_ids=list(range(300)), sampling_params={"max_new_tokens": 1})
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
     prompt, answers = list(range(300)), []
     for _ in range(2):
         reply = engine.generate(
@@ -137,7 +210,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_the_python_engine_takes_the_back_end(model, reference, tmp_path):
+def test_the_python_engine_takes_the_flag_and_releases_its_memory(model, reference, tmp_path):
     script, output = tmp_path / "engine.py", tmp_path / "answers.json"
     script.write_text(ENGINE_SCRIPT)
     env = os.environ | {"OMP_NUM_THREADS": "1"}
