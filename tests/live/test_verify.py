@@ -81,7 +81,9 @@ class TestEachFamilyAndDtype:
             if found := [c["difference"] for c in report["checks"] if c["result"] == result]:
                 print(f"{len(found)} {result}, off by {min(found):.2g} to {max(found):.2g}")
         assert (status, report["precision"]) == (1 if fault else 0, faulty.dtype)
-        assert fault or kinds(report, "sound") == set(Place)
+        # A Mamba2 forward has one snapshot, and the last message is not worth a cut for another.
+        missed = {"message"} if faulty.kind == "nemotron_h" else set()
+        assert fault or kinds(report, "sound") == set(Place) - missed
 
 
 @pytest.mark.slow
