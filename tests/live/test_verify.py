@@ -97,7 +97,9 @@ def test_it_takes_a_file_and_a_key_names_what_it_missed_and_flushes_nothing(mode
     chat = [{"role": role, "content": role * 40} for role in ("system", "user", "assistant")]
     file = tmp_path / "chats.jsonl"
     file.write_text(json.dumps({"messages": chat}))
-    flags = "--api-key", KEY, "--page-size", 64, "--chunked-prefill-size", -1
+    flags = "--api-key", KEY, "--enable-deterministic-inference", "--chunked-prefill-size", -1
+    # Such a server keeps nothing in a reply, and has no chunks.
+    absent = {"decode", "reply", "chunk"}
     with Keyed(model, "--enable-gdn-cache", *flags, env=env) as server:
         client = Client(server)
         client.ask(prompt := client.tokens(300))
@@ -107,10 +109,10 @@ def test_it_takes_a_file_and_a_key_names_what_it_missed_and_flushes_nothing(mode
         assert "--api-key" in report["message"]
 
         status, report = verify(server, "--api-key", KEY, "--conversations", file)
-        assert (status, report["unreached"].keys()) == (0, {"query", "message", "chunk"})
+        assert (status, report["unreached"].keys()) == (0, {"query", "message", *absent})
         assert all(kind in report["message"] for kind in report["unreached"])
 
         switch.write_text("messages not found")
         status, report = verify(server, "--api-key", KEY)
-        assert (status, report["unreached"].keys()) == (0, {"system", "query", "message", "chunk"})
+        assert (status, report["unreached"].keys()) == (0, {"system", "query", "message", *absent})
         assert cached(client.ask(prompt)) > 0

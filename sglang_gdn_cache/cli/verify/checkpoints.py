@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from sglang_gdn_cache.cli.remote import RemoteError
 from sglang_gdn_cache.cli.verify.conversations import BUILT_IN, Conversation
-from sglang_gdn_cache.cli.verify.endpoint import Endpoint, Logprobs, Row, Tokens, fresh_salt
+from sglang_gdn_cache.cli.verify.endpoint import Endpoint, Logprobs, Reply, Row, Tokens, fresh_salt
 from sglang_gdn_cache.core.placement import RANK, Place
 from sglang_gdn_cache.core.reasons import Reason
 
@@ -50,12 +50,14 @@ class Search:
     def __init__(self, server: Endpoint) -> None:
         self._server = server
         self._text = server.tokenize(prompt=BUILT_IN.text, add_special_tokens=False)
+        starts = (index * len(self._text) // _TAILS for index in range(_TAILS))
+        self._tails = [self._plain(_TAIL_TOKENS, start) for start in starts]
         self._page: int = server.info["page_size"]
         self._longest: int = server.info["max_req_input_len"]
         self._depth = max(self._page, _GRID) + _OFF_GRID
         """Deep enough for a checkpoint, and far enough to keep the prompt's own one apart."""
 
-    def plain(self, length: int, start: int = 0) -> Tokens:
+    def _plain(self, length: int, start: int = 0) -> Tokens:
         """Text with no chat markers, so that it gets no checkpoints at messages."""
         return list(itertools.islice(itertools.cycle(self._text), start, start + length))
 
@@ -93,29 +95,36 @@ class Search:
     ) -> Iterator[Outcome]:
         salt, new_tokens = fresh_salt(), limits[Place.REPLY] + 1 - len(prompt)
         tokens = prompt + self._server.generate(prompt, salt, new_tokens).output
-        # The deepest first, since a request leaves checkpoints beyond the one that it hits.
+        # The deepest first, and never again beyond a restore: a request leaves checkpoints there.
         order = sorted(limits, key=lambda place: (limits[place], RANK[place]), reverse=True)
         for place, above in zip(order, [*(limits[place] for place in order[1:]), 0], strict=True):
             if place in wanted:
+                tokens = tokens[: limits[place]]
+                found = self._probe(tokens, salt)
+                tokens = tokens[: found.cached]
                 least = max(above, limits[place] - self._depth)
-                yield self._find(place, tokens[: limits[place]], salt, least)
+                yield (
+                    self._score(place, tokens, salt)
+                    if len(tokens) > least
+                    else _missed(place, found)
+                )
 
     def _hint(self, salt: str) -> Outcome:
-        self._server.generate(self.plain(2 * self._depth), salt, hints=[self._depth])
-        return self._find(Place.HINT, self.plain(self._depth), salt)
+        self._server.generate(self._plain(2 * self._depth), salt, hints=[self._depth])
+        return self._find(Place.HINT, self._plain(self._depth), salt)
 
     def _branch(self, salt: str) -> Outcome:
-        shared = self.plain(self._depth)
+        shared = self._plain(self._depth)
         for start in 0, _OFF_GRID:
-            self._server.generate(shared + self.plain(self._depth, start), salt)
+            self._server.generate(shared + self._plain(self._depth, start), salt)
         return self._find(Place.BRANCH, shared, salt)
 
     def _chunk(self, salt: str) -> Outcome:
         chunk = self._server.info["chunked_prefill_size"] or 0
         if not 0 < chunk < self._longest - self._depth:
             return Unreached(Place.CHUNK, "the server prefills no prompt in chunks")
-        self._server.generate(self.plain(chunk + self._depth), salt)
-        return self._find(Place.CHUNK, self.plain(chunk), salt)
+        self._server.generate(self._plain(chunk + self._depth), salt)
+        return self._find(Place.CHUNK, self._plain(chunk), salt)
 
     def _render(self, conversation: Conversation, messages: object) -> Tokens:
         try:
@@ -131,20 +140,30 @@ class Search:
         same = map(operator.eq, prompt[:-1], self._render(conversation, messages))
         return sum(itertools.takewhile(bool, same))
 
-    def _find(self, place: Place, tokens: Tokens, salt: str, above: int = 0) -> Outcome:
-        """Hit the deepest checkpoint in `tokens`, if that is deeper than `above`."""
-        tails = [self.plain(_TAIL_TOKENS, i * len(self._text) // _TAILS) for i in range(_TAILS)]
-        (found,) = self._server.score([Row(tokens, tails[0], salt)])
-        if found.cached <= above:
-            lost = found.reason in (Reason.EVICTED, Reason.SAVE_SKIPPED, Reason.NOT_LOADED)
-            why = f"the server reports {found.reason}" if lost else "the server kept none there"
-            return Unreached(place, why, by_chance=True)
-        prefix = tokens[: found.cached]
-        replies = self._server.score([Row(prefix, tail, salt) for tail in tails])
+    def _find(self, place: Place, tokens: Tokens, salt: str) -> Outcome:
+        """Score the deepest checkpoint in `tokens`, which can only be of this kind."""
+        found = self._probe(tokens, salt)
+        return (
+            self._score(place, tokens[: found.cached], salt)
+            if found.cached
+            else _missed(place, found)
+        )
+
+    def _probe(self, tokens: Tokens, salt: str) -> Reply:
+        return self._server.score([Row(tokens, self._tails[0], salt)])[0]
+
+    def _score(self, place: Place, prefix: Tokens, salt: str) -> Outcome:
+        replies = self._server.score([Row(prefix, tail, salt) for tail in self._tails])
         if any(reply.cached != len(prefix) for reply in replies):
             return Unreached(place, "it was evicted between two requests", by_chance=True)
-        scored = [(tail, reply.logprobs) for tail, reply in zip(tails, replies, strict=True)]
+        scored = [(tail, reply.logprobs) for tail, reply in zip(self._tails, replies, strict=True)]
         return Hit(place, prefix, scored)
+
+
+def _missed(place: Place, reply: Reply) -> Unreached:
+    lost = reply.reason in (Reason.EVICTED, Reason.SAVE_SKIPPED, Reason.NOT_LOADED)
+    why = f"the server reports {reply.reason}" if lost else "the server kept none there"
+    return Unreached(place, why, by_chance=True)
 
 
 def _persist(
