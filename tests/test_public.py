@@ -30,8 +30,9 @@ OPTIONS = {
     "split_tokens": (128, [1]),
     "chunk_tokens": (512, [1]),
     "max_waits": (3, [0]),
+    "keys": ("shared", ["separate"]),
 }
-_REASONS = "reason", "hit new_prompt not_checkpointed save_skipped evicted"
+_REASONS = "reason", "hit new_prompt not_checkpointed save_skipped evicted other_key"
 METRICS = {
     "slots": ("role", "free live reserved checkpoint"),
     "requests_total": _REASONS,
@@ -41,6 +42,8 @@ METRICS = {
     "tokens_restored_total": None,
     "restores_total": None,
     "evictions_total": None,
+    "held_back_tokens_total": None,
+    "longest_hold_seconds": None,
 }
 CONTESTANTS = "gdn stock stock_tuned gdn_greedy_dual gdn_lru gdn_split"
 PRESETS = (

@@ -118,9 +118,9 @@ def test_a_launch_whose_prefills_would_be_cut_is_a_warning(doctor, launch, tmp_p
 
 
 def test_a_mode_that_has_not_run_is_a_warning(doctor, launch):
-    found = doctor(*launch, "--enable-hierarchical-cache", "--hicache-storage-backend", "sim")
+    found = doctor(*launch, "--linear-attn-backend", "flashinfer")
     assert found["problem"] == {}
-    assert "source only" in found["warning"]["--hicache-storage-backend other than file"]
+    assert "source only" in found["warning"]["--linear-attn-*-backend flashinfer"]
 
 
 def test_a_flag_that_is_overridden_is_a_warning(doctor, launch):

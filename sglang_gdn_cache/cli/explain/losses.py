@@ -19,6 +19,7 @@ _CAUSES = {
     Reason.EVICTED: "a checkpoint was evicted before its next use",
     Reason.NOT_LOADED: "the host or storage had a checkpoint, but it was not brought in time",
     Reason.STORAGE_MISMATCH: "storage had the prefix only from other weights or settings",
+    Reason.STORAGE_UNADOPTED: "storage had the prefix only from an earlier release",
     Reason.STORAGE_DAMAGED: "a file in storage was cut short or altered",
 }
 _CURES = {
@@ -32,6 +33,8 @@ _CURES = {
     Reason.NOT_LOADED: "Add --hicache-storage-prefetch-policy wait_complete, or raise "
     "--hicache-size.",
     Reason.STORAGE_MISMATCH: "Launch the servers that share a folder alike.",
+    Reason.STORAGE_UNADOPTED: "If these weights and settings wrote the store, start once with "
+    "--gdn-cache-adopt-store.",
     Reason.STORAGE_DAMAGED: "The files have been written again. If it recurs, check the disk.",
 }
 _MORE_MEMORY = "Raise --mem-fraction-static, or add a host tier with --enable-hierarchical-cache."
