@@ -56,6 +56,8 @@ class Manager:
             request.may_save = False
             self.saves.cancel(request)
         self.admission.leaders.clear()
+        if self.repeats is not None:
+            self.repeats.clear()
         if isinstance(self.victims, TieredVictims):
             self.victims.discard_all()
         else:

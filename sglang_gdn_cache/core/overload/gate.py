@@ -1,6 +1,7 @@
 """Holds a cold request back while it would displace contexts that are in use."""
 
 import math
+import zlib
 from array import array
 from collections import OrderedDict
 
@@ -64,7 +65,7 @@ class Gate:
         name = self._leases.name(visit)
         context = Context(visit.prompt_len, arrived, priority, name, previous is not None)
         context.sample = sample.tobytes()
-        context.prompt = visit.fingerprint(visit.prompt_len)
+        context.prompt = zlib.crc32(context.sample) ^ visit.fingerprint(visit.prompt_len)
         # A client that timed out sends its prompt again, perhaps after a pause of its own.
         if arrived - self._places.get(context.prompt, -math.inf) < 2 * self._max_hold:
             context.arrived, context.is_retry = self._places[context.prompt], True
