@@ -317,7 +317,7 @@ def test_a_running_server_refuses_the_back_ends_that_a_launch_refuses(tmp_path, 
 
         for name in "shm", "sim":
             reply = attach(name)
-            assert not reply.success and "Choose file or fast_file" in reply.message
+            assert not reply.success and "Choose file, fast_file or mooncake" in reply.message
         assert attach("fast_file").success
         tiers.ask(text(500))
         assert any(".mamba" in path.name for path in contents(tmp_path))

@@ -1,4 +1,4 @@
-"""The `file` and `fast_file` back ends on live servers that share a folder."""
+"""The storage back ends on live servers that share a folder, or a Mooncake store."""
 
 import contextlib
 import resource
@@ -14,6 +14,7 @@ from sglang_gdn_cache.cpu.model import build_adapter
 from sglang_gdn_cache.harness.client import Client
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from tests.live.test_safety import AdministeredServer
+from tests.mooncake_cluster import open_cluster
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 
@@ -61,6 +62,14 @@ def outcome(client, prompt, reference, **options):
     report = reply["meta_info"]["gdn_cache"]
     assert report["restored"] >= 384 if report["reason"] == "hit" else not report["restored"]
     return report["reason"], report.get("tier") or report.get("lost_in")
+
+
+def with_columns_rolled(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights = {k: v.roll(32, 1) if "out_proj" in k else v for k, v in weights.items()}
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    return other
 
 
 def test_a_conversation_outlives_its_server_and_survives_what_befalls_the_files(
@@ -134,14 +143,51 @@ def test_neither_flipped_bits_nor_old_weights_give_a_hit(
         client.server.post("/update_weight_version", {"new_version": "only a label"})
         assert outcome(client, prompt, reference) == HIT
 
-        other = shutil.copytree(model, tmp_path / "other")
-        weights = load_file(other / "model.safetensors")
-        weights = {k: v.roll(32, 1) if "out_proj" in k else v for k, v in weights.items()}
-        save_file(weights, other / "model.safetensors", {"format": "pt"})
+        other = with_columns_rolled(model, tmp_path)
         client.server.flush()
         client.server.post("/update_weights_from_disk", {"model_path": str(other)})
         assert outcome(client, prompt, Reference(other)) == MISMATCH
         assert reference.difference(prompt, client.answers[-1][1]) > TOLERANCE
+
+
+def with_signs_flipped(stored):
+    """A Mooncake object of other data, which keeps its checksum."""
+    return bytes(byte ^ 0x80 for byte in stored[:-16]) + stored[-16:]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reasons"),
+    [
+        ("--enable-unified-memory", ["storage_damaged"]),
+        ("--tp-size 2", ["storage_damaged", "not_loaded"]),
+    ],
+    ids=["unified", "two ranks"],
+)
+def test_mooncake_serves_only_sound_objects_of_the_same_weights(
+    serve, model, reference, tmp_path, flags, reasons
+):
+    backend = "--hicache-storage-backend", "mooncake", "--hicache-storage-backend-extra-config"
+    with (
+        open_cluster() as cluster,
+        serve(*backend, cluster.config(), *flags.split(), "--page-size", 64) as client,
+    ):
+        assert outcome(client, store(client), reference) == HIT
+
+        # A report holds the first rank's findings.
+        for rank, reason in enumerate(reasons):
+            prompt = store(client)
+            cluster.alter(f"_{rank}_temporal", with_signs_flipped)
+            assert outcome(client, prompt, reference) == (reason, "storage")
+            client.server.flush()
+            assert outcome(client, prompt, reference) == HIT
+
+        other = with_columns_rolled(model, tmp_path)
+        client.server.flush()
+        client.server.post("/update_weights_from_disk", {"model_path": str(other)})
+        assert outcome(client, prompt, updated := Reference(other)) == ("new_prompt", None)
+        assert reference.difference(prompt, client.answers[-1][1]) > TOLERANCE
+        client.server.flush()
+        assert outcome(client, prompt, updated) == HIT
 
 
 @pytest.mark.parametrize("backend", ["file", "fast_file"])

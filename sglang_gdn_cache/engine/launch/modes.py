@@ -97,25 +97,25 @@ _ROLE_SWITCH = _refused_flag(
     "--enable-pd-role-switch", "A server keeps the cache that it started with, in either role."
 )
 
-_SEALED = ("file", "fast_file")
+_FILES = ("file", "fast_file")
 _STATELESS = ("aibrix", "eic", "simm", "tensorcast", "shm")
 _REFUSED_STORAGE = (
     _refused(
         "--hicache-storage-backend aibrix, eic, simm, tensorcast or shm",
         lambda launch: launch.storage in _STATELESS,
-        "It cannot hold a recurrent state. Choose file or fast_file.",
+        "It cannot hold a recurrent state. Choose file, fast_file or mooncake.",
     ),
     _refused(
         "any other --hicache-storage-backend",
-        lambda launch: launch.storage not in (None, *_SEALED, *_STATELESS),
+        lambda launch: launch.storage not in (None, *_FILES, "mooncake", *_STATELESS),
         "Its pages carry no checksum and no identity of their weights, so a hit could be wrong. "
-        "Choose file or fast_file, which may be on a shared file system.",
+        "Choose file, fast_file or mooncake.",
     ),
     _refused(
         "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
         "--offload-group-size",
         lambda launch: launch.storage and launch.hides_weights,
-        "The digest that names stored files would miss the offloaded weights. "
+        "The digest that names stored pages would miss the offloaded weights. "
         "Drop one of the two flags.",
     ),
     _refused(
@@ -186,8 +186,14 @@ MODES = (
     ),
     _run(
         "--hicache-storage-backend file or fast_file",
-        lambda launch: launch.storage in _SEALED,
+        lambda launch: launch.storage in _FILES,
         "Checkpoints outlive the server, and serve any other with the same weights and settings.",
+    ),
+    _run(
+        "--hicache-storage-backend mooncake",
+        lambda launch: launch.storage == "mooncake",
+        "Checkpoints serve any server with the same weights and settings. It has run over TCP, "
+        "and not over RDMA.",
     ),
     _run(
         "--enable-lora",
@@ -321,6 +327,12 @@ MODES = (
         f"{flag_of('adopt_store')} without --hicache-storage-backend",
         lambda launch: Settings.from_environment().adopt_store and not launch.storage,
         "There is no store to adopt. Name the back end that wrote it, or drop the flag.",
+    ),
+    _refused(
+        f"{flag_of('adopt_store')} with --hicache-storage-backend mooncake",
+        lambda launch: Settings.from_environment().adopt_store and launch.storage == "mooncake",
+        "Mooncake cannot list its objects, so old ones cannot be given an identity and a checksum. "
+        "Drop the flag: they are never matched, and Mooncake evicts them in time.",
     ),
     _refused_flag("--enable-nvidia-megakernel", _OWN_STATE),
     _refused_flag("--enable-amd-monokernel", _OWN_STATE),

@@ -273,6 +273,34 @@ class FastBackend(Protocol):
     def _write_page_buffers(self, key: str, buffers: Sequence[memoryview]) -> tuple[bool, int]: ...
 
 
+class MooncakeClient(Protocol):
+    def get_size(self, key: str) -> int: ...
+    def remove(self, key: str, force: bool) -> int: ...
+
+
+@shape_of("mem_cache.storage.mooncake_store.mooncake_store.MooncakeStore")
+class MooncakeBackend(Protocol):
+    store: MooncakeClient
+
+    def __init__(self, storage_config: object, mem_pool: object) -> None: ...
+    def register_buffer(self, tensor: Tensor) -> None: ...
+    def _tag_keys(self, keys: Sequence[str]) -> list[str]: ...
+    def _put_batch_zero_copy_impl(
+        self,
+        key_strs: Sequence[str],
+        buffer_ptrs: Sequence[Sequence[int]],
+        buffer_sizes: Sequence[Sequence[int]],
+        group_ids: Sequence[str] | None,
+        session_ids: Sequence[str] | None,
+    ) -> list[int]: ...
+    def _get_batch_zero_copy_impl(
+        self,
+        key_strs: Sequence[str],
+        buffer_ptrs: Sequence[Sequence[int]],
+        buffer_sizes: Sequence[Sequence[int]],
+    ) -> list[int]: ...
+
+
 @shape_of("lora.lora_registry.LoRARef")
 class Adapter(Protocol):
     lora_id: str

@@ -169,6 +169,18 @@ TIER_SEAMS = (
         _write_page_buffers="(self, key, buffers)",
         **_SEALING,
     ),
+    *_group(
+        Use.OVERRIDDEN,
+        "mem_cache.storage.mooncake_store.mooncake_store.MooncakeStore",
+        "Gives each object its writer's identity, a format version and a checksum.",
+        _NAME,
+        __init__="(self, storage_config, mem_pool=)",
+        _tag_keys="(self, keys)",
+        _put_batch_zero_copy_impl=(
+            "(self, key_strs, buffer_ptrs, buffer_sizes, group_ids=, session_ids=)"
+        ),
+        _get_batch_zero_copy_impl="(self, key_strs, buffer_ptrs, buffer_sizes)",
+    ),
     Seam(
         Use.WRAPPED,
         "sglang.srt.managers.scheduler.Scheduler.init_weight_updater",

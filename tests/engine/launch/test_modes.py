@@ -39,10 +39,13 @@ FLAGS = {
         f"--enable-deterministic-inference {STORAGE} file"
     ),
     "--hicache-storage-backend aibrix, eic, simm, tensorcast or shm": f"{STORAGE} shm",
-    "any other --hicache-storage-backend": f"{STORAGE} mooncake",
+    "any other --hicache-storage-backend": f"{STORAGE} nixl",
     "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
     "--offload-group-size": f"{STORAGE} file --offload-group-size 2",
     "--gdn-cache-adopt-store without --hicache-storage-backend": "--gdn-cache-adopt-store",
+    "--gdn-cache-adopt-store with --hicache-storage-backend mooncake": (
+        f"--gdn-cache-adopt-store {STORAGE} mooncake"
+    ),
 }
 SMALL = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 64}
 CONFIGS = {

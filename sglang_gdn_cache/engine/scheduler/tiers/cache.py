@@ -13,9 +13,8 @@ from sglang_gdn_cache.engine.launch import modes
 from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache
 from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.scheduler.tiers import files
 from sglang_gdn_cache.engine.scheduler.tiers.host import HostTier
-from sglang_gdn_cache.engine.scheduler.tiers.storage import Storage
+from sglang_gdn_cache.engine.scheduler.tiers.storage import Storage, install_backends
 from sglang_gdn_cache.engine.scheduler.tiers.tree_core import BACKEND, TieredTreeCore
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
 from sglang_gdn_cache.engine.seams.shapes import CacheParams, Component, Req
@@ -42,7 +41,7 @@ class TieredCache(EvictingCache, HostCache):
         if get_memory().enable_hierarchical_cache:
             params = copy.copy(params)
             cast(TreeChoice, params).tree_core_backend = BACKEND
-            files.install()
+            install_backends()
         super().__init__(params)
         self.storage = Storage(self)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-from sglang.srt.mem_cache.storage import StorageBackendFactory
 
 from sglang_gdn_cache.engine.scheduler.tiers.folder import Folder
 from sglang_gdn_cache.engine.scheduler.tiers.sealed import STATE, Parts, SealedStore
@@ -99,15 +98,6 @@ class FastFiles(SealedStore, HiCacheFastFile):
     def _write_page_buffers(self, key: str, buffers: Parts) -> tuple[bool, int]:
         parts = self.seal(self._get_suffixed_key(key), buffers)
         return (False, 0) if parts is None else super()._write_page_buffers(key, parts)
-
-
-def install() -> None:
-    """Have `--hicache-storage-backend` build these classes, at start-up or later."""
-    theirs, no_warning = logging.getLogger(StorageBackendFactory.__module__), logging.Filter("none")
-    theirs.addFilter(no_warning)  # That the names are taken.
-    StorageBackendFactory.register_backend("file", __name__, Files.__name__)
-    StorageBackendFactory.register_backend("fast_file", __name__, FastFiles.__name__)
-    theirs.removeFilter(no_warning)
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

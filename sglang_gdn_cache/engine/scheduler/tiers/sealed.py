@@ -1,4 +1,4 @@
-"""What every storage back end in use adds to SGLang's: the writer's identity, and a checksum.
+"""What the back ends on files add to SGLang's: the writer's identity, and a checksum.
 
 A file's name starts with its writer's identity. It holds a header and then one page of KV or one
 state. Beside each state is a *sign*, which any server can find, and which names the first writer.
@@ -32,7 +32,7 @@ HEADER = struct.Struct("<8sII")
 """The magic, the format, and the CRC-32 of the file's name and its data."""
 STATE = f".{PoolName.MAMBA}"
 _SIGN = "sign2-"
-_FINDINGS = 1024
+FINDINGS = 1024
 
 Parts = Sequence[memoryview]
 
@@ -54,9 +54,9 @@ class SealedStore(HiCacheFile):
             *[self.config_suffix] * storage_config.is_storage_writer,
         )
         """The endings of the names that this rank writes."""
-        self.damaged: deque[str] = deque(maxlen=_FINDINGS)
+        self.damaged: deque[str] = deque(maxlen=FINDINGS)
         """The latest pages whose files were cut short or altered."""
-        self.foreign: deque[tuple[str, Reason]] = deque(maxlen=_FINDINGS)
+        self.foreign: deque[tuple[str, Reason]] = deque(maxlen=FINDINGS)
         """The latest pages at which only another identity had a state."""
 
     @abstractmethod

@@ -3,15 +3,30 @@
 import logging
 from collections.abc import Iterator
 
+from sglang.srt.mem_cache.storage import StorageBackendFactory
+
 from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.engine.launch.settings import flag_of
 from sglang_gdn_cache.engine.scheduler.tiers.adoption import adopt
+from sglang_gdn_cache.engine.scheduler.tiers.files import FastFiles, Files
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
+from sglang_gdn_cache.engine.scheduler.tiers.mooncake import MooncakeObjects
 from sglang_gdn_cache.engine.scheduler.tiers.sealed import SealedStore
 from sglang_gdn_cache.engine.seams.shapes import Req
 from sglang_gdn_cache.engine.seams.tier_shapes import Fetch, HostCache
 
 logger = logging.getLogger(__name__)
+
+_BACKENDS = {"file": Files, "fast_file": FastFiles, "mooncake": MooncakeObjects}
+
+
+def install_backends() -> None:
+    """Have `--hicache-storage-backend` build our classes, at start-up or later."""
+    theirs, no_warning = logging.getLogger(StorageBackendFactory.__module__), logging.Filter("none")
+    theirs.addFilter(no_warning)  # That the names are taken.
+    for name, backend in _BACKENDS.items():
+        StorageBackendFactory.register_backend(name, backend.__module__, backend.__name__)
+    theirs.removeFilter(no_warning)
 
 
 class Storage:
@@ -27,9 +42,11 @@ class Storage:
     def start(self, identity: Identity, adopts: bool) -> None:
         """The weights are loaded. An operator vouches for these alone, and for no later ones."""
         self.identity = identity
+        if not self._cache.enable_storage or not isinstance(self._store, SealedStore):
+            return
         if adopts and self.open():
             adopt(self._store, identity)
-        elif self._cache.enable_storage and self._store.has_old_files:
+        elif self._store.has_old_files:
             logger.warning(
                 "GDN cache: %s holds files of an earlier release, which could not tell all weights "
                 "apart. They are left alone and not used. If this server's weights, adapters and "
@@ -52,7 +69,7 @@ class Storage:
             return False
         if self._digest is None:
             self._digest = self.identity.compute()
-            logger.info("GDN cache: files in storage start with %s.", self._digest)
+            logger.info("GDN cache: names in storage carry the identity %s.", self._digest)
         self._store.identity = self._digest
         return True
 
@@ -66,9 +83,9 @@ class Storage:
         return next((loss for loss in losses if loss.depth > restored), None)
 
     @property
-    def _store(self) -> SealedStore:
+    def _store(self) -> SealedStore | MooncakeObjects:
         backend = self._cache.cache_controller.storage_backend
-        if not isinstance(backend, SealedStore):
+        if not isinstance(backend, SealedStore | MooncakeObjects):
             raise RuntimeError(f"{type(backend).__name__} cannot check the states that it stores.")
         return backend
 
@@ -78,7 +95,7 @@ class Storage:
             damaged = not set(store.damaged.copy()).isdisjoint(pages)
             reason = Reason.STORAGE_DAMAGED if damaged else Reason.NOT_LOADED
             yield Loss(fetch.storage_start + fetch.storage_hit_count, reason, Tier.STORAGE)
-        foreign = dict(store.foreign.copy())
+        foreign = dict(store.foreign.copy()) if isinstance(store, SealedStore) else {}
         if found := foreign.keys() & pages:
             last = max(map(pages.index, found))
             depth = fetch.storage_start + (last + 1) * self._cache.page_size
