@@ -160,7 +160,7 @@ def test_a_reply_that_reaches_its_limit_is_kept_to_its_last_page():
     with open_rig(page_size=16, mamba_track_interval=64) as rig:
         rig.ask(text(10), new_tokens=295)
         rig.ask(text(10, seed=1), new_tokens=290)
-        assert (rig.depths(), len(copies(rig))) == ([256, 256, 288, 304], 3)
+        assert (rig.depths(), len(copies(rig))) == ([256, 256, 288, 304], 4 + 4 + 1)
 
 
 def test_a_chunk_cut_short_by_a_decode_row_hits_at_its_own_depth():

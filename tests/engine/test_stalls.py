@@ -77,17 +77,17 @@ def test_kv_with_no_state_gives_way_to_checkpoints():
     sizes = {"max_total_tokens": 8192, "max_mamba_cache_size": 16, "page_size": 64}
     with open_rig(checked=False, enable_unified_memory=True, **sizes) as rig:
         for seed in range(200):
-            # Without a hint, these are too short for a save.
-            rig.submit(text(70, seed), 2, hints=[64] if seed >= 160 else [])
+            # The short prompts get no save, and nor do their replies, which stop just past a page.
+            rig.submit(text(63 if seed < 160 else 70, seed), 200, stop_after=4)
             rig.run_until(lambda: sum(not req.finished() for req in rig.reqs) < 2)
         assert rig.core.ledger.held[Role.CHECKPOINT] > 20
 
 
 def test_a_bare_leaf_that_gains_a_state_and_is_evicted_is_forgotten():
     with open_rig({"eviction": "lru"}, page_size=64, max_mamba_cache_size=4) as rig:
-        rig.ask(text(70), 2)
+        first = rig.ask(text(63), 200, stop_after=4)
         (bare,) = rig.core.victims.stateless
-        rig.ask(text(70), 2, hints=[64])
+        rig.ask(rig.next_turn(first))
         assert bare in rig.core.catalog.entries
         for seed in range(1, 6):
             rig.ask(text(65, seed), hints=[64])
