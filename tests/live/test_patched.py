@@ -116,8 +116,7 @@ class TestWithTheFlag:
         assert reused() < len(shared)
         for stream in (False, True):
             assert reused(stream, cache_control={"type": "ephemeral"}) >= len(shared)
-            with pytest.raises(anthropic.BadRequestError, match="cache_control"):
-                reused(stream, cache_control={"type": "forever"})
+            assert reused(stream, cache_control={"type": "forever"}) >= len(shared)
 
     def test_openais_marks_do_so_too_and_the_reply_says_so(self, patched):
         api = openai.OpenAI(base_url=f"{patched.url}/v1", api_key="none", max_retries=0)
@@ -142,9 +141,9 @@ class TestWithTheFlag:
             reply = ask("y")
             assert getattr(reply, "choices", [reply])[0].gdn_cache["restored"] >= len(shared)
 
-    def test_an_empty_prompt_gets_a_400_even_in_a_stream(self, patched):
-        with pytest.raises(ServerError, match=r"400.*empty"):
-            patched.post("/generate", {"input_ids": [], "stream": True})
+    def test_a_token_outside_the_vocabulary_gets_a_400_even_in_a_stream(self, patched):
+        with pytest.raises(ServerError, match=r"400.*vocabulary"):
+            patched.post("/generate", {"input_ids": [1 << 30], "stream": True})
 
 
 @pytest.mark.slow

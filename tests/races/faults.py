@@ -72,7 +72,7 @@ def publish_at_another_depth(monkeypatch):
     publish = Catalog.publish
 
     def one_page_short(self, request, save, depth):
-        if depth - 64 > self._tree._requests.running[request].kv.cache_protected_len:
+        if depth - 16 > self._tree._requests.running[request].kv.cache_protected_len:
             depth -= self._tree._cache.page_size
         publish(self, request, save, depth)
 
