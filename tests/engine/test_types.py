@@ -20,7 +20,7 @@ TYPOS = {
     "frontend/markers.py": ["tokenizer.all_special_ids"],
     "scheduler/startup.py": ["ctx.is_hybrid_ssm", "state.temporal"],
     "scheduler/hooks.py": ["scheduler.forward_stream"],
-    "scheduler/requests.py": ["sampling.ignore_eos"],
+    "scheduler/requests.py": ["sampling.max_new_tokens"],
     "extension.py": ["flags.read_options"],
 }
 

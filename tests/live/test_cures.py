@@ -247,6 +247,6 @@ class TestCausesThatTheOperatorCures:
             hits(server, cycle, *TOO_MUCH)
 
     def test_with_a_key_that_chooses_the_rank(self, model):
-        with launch(model, "--dp-size", 2) as server:
+        with launch(model, "--dp-size", 2, "--load-balance-method", "round_robin") as server:
             misses(server, ranks, "new_prompt")
             hits(server, ranks, True)

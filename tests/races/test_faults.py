@@ -59,7 +59,7 @@ def test_a_missing_fence_passes_on_a_synchronous_device_but_breaks_the_rule(faul
 def test_random_traffic_finds_the_fault_unaided(fault, monkeypatch):
     remove_guards(monkeypatch)
 
-    @examples(300, phases=[Phase.generate])
+    @examples(1000, phases=[Phase.generate])
     @given(scenarios())
     def search(scenario):
         with monkeypatch.context() as patch:
