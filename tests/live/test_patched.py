@@ -204,7 +204,7 @@ def test_the_launcher_refuses_part_of_the_series(model, tmp_path):
         text=True,
         timeout=600,
     )
-    assert re.search(r"(?s)prefill_scan is missing.*Apply all of patches/", done.stderr)
+    assert re.search(r"(?s)has_extra_slot_state is missing.*Apply all of patches/", done.stderr)
 
 
 @pytest.mark.slow
