@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 
 from sglang_gdn_cache.harness.command import positive
-from sglang_gdn_cache.replay import report
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT
-from sglang_gdn_cache.replay.files import read_trace
 from sglang_gdn_cache.replay.geometry import load_geometry
+from sglang_gdn_cache.replay.output import report
 from sglang_gdn_cache.replay.results import Setup
-from sglang_gdn_cache.replay.sweep import sweep
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, DEFAULT
+from sglang_gdn_cache.replay.search.sweep import sweep
+from sglang_gdn_cache.replay.traces.files import read_trace
 
 MEMORIES = [size * 10**9 for size in (40, 80, 160)]
 NAMES = (*DEFAULT, "gdn_greedy_dual")

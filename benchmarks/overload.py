@@ -15,14 +15,14 @@ from matplotlib.ticker import EngFormatter
 from tabulate import tabulate
 
 from sglang_gdn_cache.cli.values import count, seconds
-from sglang_gdn_cache.replay.contestants import CAPPED, CONTESTANTS, DEFAULT, Contestant
-from sglang_gdn_cache.replay.files import read_trace
 from sglang_gdn_cache.replay.geometry import load_geometry
-from sglang_gdn_cache.replay.report import COLOURS
+from sglang_gdn_cache.replay.output.report import COLOURS
 from sglang_gdn_cache.replay.results import Agents, Setup
-from sglang_gdn_cache.replay.searches import best_of, contexts_in
-from sglang_gdn_cache.replay.sweep import run_searches
-from sglang_gdn_cache.replay.trace import Trace
+from sglang_gdn_cache.replay.search.contestants import CAPPED, CONTESTANTS, DEFAULT, Contestant
+from sglang_gdn_cache.replay.search.searches import best_of, contexts_in
+from sglang_gdn_cache.replay.search.sweep import run_searches
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.trace import Trace
 
 LEAST_RATIO = 0.95
 NAMES = (*DEFAULT, CAPPED)

@@ -16,14 +16,14 @@ import numpy as np
 from tabulate import tabulate
 
 from sglang_gdn_cache.cli.values import count, seconds
-from sglang_gdn_cache.replay import loads
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT
-from sglang_gdn_cache.replay.files import read_trace
 from sglang_gdn_cache.replay.geometry import load_geometry
 from sglang_gdn_cache.replay.results import Agents, Setup
-from sglang_gdn_cache.replay.run import replay
-from sglang_gdn_cache.replay.scripts import Scripts, Turn
-from sglang_gdn_cache.replay.trace import Request, Trace
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, DEFAULT
+from sglang_gdn_cache.replay.simulation import loads
+from sglang_gdn_cache.replay.simulation.run import replay
+from sglang_gdn_cache.replay.simulation.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.trace import Request, Trace
 
 LEAST_KEPT = 0.9
 FIRST_CHAT_TOKEN = 1 << 30

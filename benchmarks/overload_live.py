@@ -24,16 +24,16 @@ from sglang_gdn_cache.harness.client import Client, cached, random_tokens
 from sglang_gdn_cache.harness.command import workspace
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from sglang_gdn_cache.harness.server import Server
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT
-from sglang_gdn_cache.replay.files import read_trace
 from sglang_gdn_cache.replay.fit import Probe, fit
 from sglang_gdn_cache.replay.geometry import load_geometry
 from sglang_gdn_cache.replay.results import Agents, Setup
-from sglang_gdn_cache.replay.run import replay
-from sglang_gdn_cache.replay.scripts import Scripts, Turn
-from sglang_gdn_cache.replay.searches import contexts_in
-from sglang_gdn_cache.replay.timing import Timing
-from sglang_gdn_cache.replay.trace import Request, Trace
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, DEFAULT
+from sglang_gdn_cache.replay.search.searches import contexts_in
+from sglang_gdn_cache.replay.simulation.run import replay
+from sglang_gdn_cache.replay.simulation.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.timing import Timing
+from sglang_gdn_cache.replay.traces.trace import Request, Trace
 
 CHUNK = 512
 CONTEXT = 4096

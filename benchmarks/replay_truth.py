@@ -19,13 +19,13 @@ from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.cpu.tokenizer import FIRST_SPECIAL
 from sglang_gdn_cache.harness.command import workspace
 from sglang_gdn_cache.harness.server import Server
-from sglang_gdn_cache.replay import dumps
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, DEFAULT, Contestant
-from sglang_gdn_cache.replay.files import read_trace
 from sglang_gdn_cache.replay.geometry import load_geometry
 from sglang_gdn_cache.replay.results import Setup
-from sglang_gdn_cache.replay.run import replay
-from sglang_gdn_cache.replay.trace import Trace, prompt_runs
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, DEFAULT, Contestant
+from sglang_gdn_cache.replay.simulation.run import replay
+from sglang_gdn_cache.replay.traces import dumps
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.trace import Trace, prompt_runs
 
 TOLERANCE = 0.02
 CHUNK = 256

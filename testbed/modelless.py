@@ -38,8 +38,8 @@ from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.resolution import REQUIRED
 from sglang_gdn_cache.engine.scheduler import snapshots
 from sglang_gdn_cache.engine.scheduler.startup import build_cache
-from sglang_gdn_cache.replay.allocators import CountedTokens
-from sglang_gdn_cache.replay.pools import empty_kv_pool, state_params
+from sglang_gdn_cache.replay.simulation.allocators import CountedTokens
+from sglang_gdn_cache.replay.simulation.pools import empty_kv_pool, state_params
 
 VOCAB_SIZE = 1 << 16
 

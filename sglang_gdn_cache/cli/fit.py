@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sglang_gdn_cache.replay.fit import Probe, fit
-    from sglang_gdn_cache.replay.trace import MAX_REQUEST_TOKENS
+    from sglang_gdn_cache.replay.traces.trace import MAX_REQUEST_TOKENS
 
     try:
         if not _LEAST_TOKENS <= args.tokens <= MAX_REQUEST_TOKENS // args.batch:

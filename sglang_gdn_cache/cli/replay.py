@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from sglang_gdn_cache.cli.values import count, milliseconds, seconds, size, sizes
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.contestants import (
+from sglang_gdn_cache.replay.geometry import KV_DTYPES, PRESETS, SSM_DTYPES, load_model
+from sglang_gdn_cache.replay.gpus import GPUS, memory_of
+from sglang_gdn_cache.replay.search.contestants import (
     CAPPED,
     CONTESTANTS,
     DEFAULT,
@@ -21,15 +23,13 @@ from sglang_gdn_cache.replay.contestants import (
     with_routers,
     with_write_policies,
 )
-from sglang_gdn_cache.replay.costs import Costs, load_costs
-from sglang_gdn_cache.replay.geometry import KV_DTYPES, PRESETS, SSM_DTYPES, load_model
-from sglang_gdn_cache.replay.gpus import GPUS, memory_of
-from sglang_gdn_cache.replay.mooncake import TIME_UNITS
-from sglang_gdn_cache.replay.timing import Timing
+from sglang_gdn_cache.replay.simulation.costs import Costs, load_costs
+from sglang_gdn_cache.replay.traces.mooncake import TIME_UNITS
+from sglang_gdn_cache.replay.traces.timing import Timing
 
 if TYPE_CHECKING:
-    from sglang_gdn_cache.replay.contestants import Contestant
     from sglang_gdn_cache.replay.results import Setup
+    from sglang_gdn_cache.replay.search.contestants import Contestant
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _MAX_SECONDS = 7 * 86400
@@ -132,7 +132,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sglang_gdn_cache.replay import report
+    from sglang_gdn_cache.replay.output import report
 
     try:
         setup, memories = _setup(args)
@@ -184,7 +184,7 @@ def _setup(args: argparse.Namespace) -> tuple["Setup", list[int]]:
 
 
 def _check(args: argparse.Namespace, closed: bool) -> None:
-    from sglang_gdn_cache.replay.searches import MAX_AGENTS
+    from sglang_gdn_cache.replay.search.searches import MAX_AGENTS
 
     page, chunk = args.page_size, args.chunked_prefill_size
     for_agents = {"--max-pause": args.max_pause, "--seconds": args.seconds, "--costs": args.costs}
@@ -226,8 +226,8 @@ def _contestants(args: argparse.Namespace) -> dict[str, list["Contestant"]]:
 def _replay(
     args: argparse.Namespace, setup: "Setup", memories: list[int]
 ) -> tuple[dict[str, Any], list[Any]]:
-    from sglang_gdn_cache.replay import verdict
-    from sglang_gdn_cache.replay.files import read_trace
+    from sglang_gdn_cache.replay.output import verdict
+    from sglang_gdn_cache.replay.traces.files import read_trace
 
     trace = read_trace(args.trace, args.block_size, not args.drop_replies, args.time_unit)
     about = verdict.describe(trace, setup) | {
@@ -239,7 +239,7 @@ def _replay(
     logging.getLogger("sglang").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
-            from sglang_gdn_cache.replay.sweep import sweep
+            from sglang_gdn_cache.replay.search.sweep import sweep
         except ModuleNotFoundError as error:
             raise ReplayError(
                 f"A replay runs SGLang's own code, but {error.name} is not installed. "

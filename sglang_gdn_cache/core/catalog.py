@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from sglang_gdn_cache.core.misses import Evidence, trace_of
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.eviction.victims import Victims
+from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.ports import Host, Tree
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reasons import Reason, Skip, Tier
+from sglang_gdn_cache.core.reporting.evidence import Evidence, trace_of
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Request, Save, Trace
 from sglang_gdn_cache.core.slots import Ledger, Node, Slot, SlotId, StateError
-from sglang_gdn_cache.core.stats import Stats
-from sglang_gdn_cache.core.victims import Victims
 
 
 class Entry(Struct, eq=False, gc=False):

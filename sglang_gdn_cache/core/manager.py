@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Iterable
 
-from sglang_gdn_cache.core.admission import Admission
 from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.eviction import Policy
-from sglang_gdn_cache.core.misses import Evidence
-from sglang_gdn_cache.core.placement import Place, Placement
+from sglang_gdn_cache.core.eviction.tiers import TieredVictims
+from sglang_gdn_cache.core.eviction.victims import Victims
+from sglang_gdn_cache.core.placement.admission import Admission
+from sglang_gdn_cache.core.placement.exact import Place, Placement
 from sglang_gdn_cache.core.ports import Allocator, Device, Host, Tree
-from sglang_gdn_cache.core.reasons import Loss, Tier
-from sglang_gdn_cache.core.repeats import Repeats
-from sglang_gdn_cache.core.reports import Report, report
+from sglang_gdn_cache.core.reporting.evidence import Evidence
+from sglang_gdn_cache.core.reporting.reasons import Loss, Tier
+from sglang_gdn_cache.core.reporting.repeats import Repeats
+from sglang_gdn_cache.core.reporting.reports import Report, report
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Phase, Request
 from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, SlotId
-from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.core.steps import Steps
-from sglang_gdn_cache.core.tiers import TieredVictims
-from sglang_gdn_cache.core.victims import Victims
 
 
 class Manager:

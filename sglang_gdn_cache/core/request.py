@@ -8,7 +8,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction import Visit
-from sglang_gdn_cache.core.placement import Boundaries, Place, Point
+from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Point
 from sglang_gdn_cache.core.prefix import Namespace, Prefix, fingerprint
 from sglang_gdn_cache.core.slots import Slot
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.catalog import Catalog
-from sglang_gdn_cache.core.misses import Evidence, trace_of
-from sglang_gdn_cache.core.placement import Place, Point
+from sglang_gdn_cache.core.eviction.victims import Victims
+from sglang_gdn_cache.core.placement.exact import Place, Point
 from sglang_gdn_cache.core.ports import Allocator, Device
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.evidence import Evidence, trace_of
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Request, Save, Trace
 from sglang_gdn_cache.core.slots import Ledger, Role
-from sglang_gdn_cache.core.stats import Stats
-from sglang_gdn_cache.core.victims import Victims
 
 
 @dataclass(eq=False)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.catalog import Catalog
-from sglang_gdn_cache.core.coasting import Coasting
-from sglang_gdn_cache.core.placement import Place, Placement, Point
+from sglang_gdn_cache.core.placement.exact import Place, Placement, Point
 from sglang_gdn_cache.core.plan import Copy, Fill, Offer, Plan, Row, Snapshot, needs_fill
 from sglang_gdn_cache.core.ports import Allocator, Device, Tree
-from sglang_gdn_cache.core.reasons import Skip
+from sglang_gdn_cache.core.reporting.reasons import Skip
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Phase, Request, Save
 from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, Role, Slot, StateError
-from sglang_gdn_cache.core.stats import Stats
+from sglang_gdn_cache.core.steady import Coasting
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
     from starlette.types import Receive, Scope, Send
 
-    from sglang_gdn_cache.engine.frontend.generation import Outputs
+    from sglang_gdn_cache.engine.hooks.generation import Outputs
     from sglang_gdn_cache.engine.seams.client_shapes import Generation, TokenizerManager
 
 
@@ -40,7 +40,7 @@ class GdnExtension(*_interfaces()):  # type: ignore[misc]
         flags.read_options(args)
 
     def state_slots_per_request(self) -> int | None:
-        from sglang_gdn_cache.engine.launch.sizing import slots_per_request
+        from sglang_gdn_cache.engine.hooks.sizing import slots_per_request
 
         return slots_per_request()
 
@@ -51,7 +51,7 @@ class GdnExtension(*_interfaces()):  # type: ignore[misc]
         obj: object,
         request: Request | None,
     ) -> Outputs:
-        from sglang_gdn_cache.engine.frontend import generation
+        from sglang_gdn_cache.engine.hooks import generation
 
         return generation.generate_request(generate, manager, obj, request)
 
@@ -66,11 +66,11 @@ class GdnExtension(*_interfaces()):  # type: ignore[misc]
         receive: Receive,
         send: Send,
     ) -> None:
-        from sglang_gdn_cache.engine.frontend import routes
+        from sglang_gdn_cache.engine.hooks import routes
 
         await routes.handle(handle, route, scope, receive, send)
 
     def read_body(self, request: Request, body: object) -> None:
-        from sglang_gdn_cache.engine.frontend import routes
+        from sglang_gdn_cache.engine.hooks import routes
 
         routes.note_body(request, body)

@@ -11,7 +11,7 @@ import numpy as np
 import requests
 
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.costs import Costs
+from sglang_gdn_cache.replay.simulation.costs import Costs
 
 _REPEATS = 3
 _DECODE_STEPS = 32

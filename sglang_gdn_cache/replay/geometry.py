@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.objects import read_object
+from sglang_gdn_cache.replay.traces.objects import read_object
 
 _LEAST_WEIGHT_BYTES = 1 << 17
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sglang_gdn_cache.core.reasons import Reason
-from sglang_gdn_cache.replay.contestants import Contestant
-from sglang_gdn_cache.replay.costs import Costs
+from sglang_gdn_cache.core.reporting.reasons import Reason
 from sglang_gdn_cache.replay.geometry import Geometry
-from sglang_gdn_cache.replay.timing import Timing
+from sglang_gdn_cache.replay.search.contestants import Contestant
+from sglang_gdn_cache.replay.simulation.costs import Costs
+from sglang_gdn_cache.replay.traces.timing import Timing
 
 CEILING = "ceiling"
 # A checkpoint falls on a grid, short of a prompt's end.

@@ -9,7 +9,7 @@ from sglang_gdn_cache.cli import main
 from sglang_gdn_cache.cli.verify import conversations, endpoint
 from sglang_gdn_cache.cli.verify.checkpoints import Hit
 from sglang_gdn_cache.cli.verify.judge import distance, judge, precision_of
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 QUESTION = {"role": "user", "content": "Wie spät ist es?\u2028"}
 LINE = json.dumps({"messages": [QUESTION]}, ensure_ascii=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.placement import Boundaries, Prompt, Saved
+from sglang_gdn_cache.core.placement.exact import Boundaries, Prompt, Saved
 
 quick = settings(derandomize=True, max_examples=200, deadline=None)
 PAGES = st.sampled_from([1, 2, 16, 64, 128, 256])

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from sglang_gdn_cache.core.affinity import Conversations
+from sglang_gdn_cache.affinity import Conversations
 
 IDLE = dict.fromkeys(range(4), 0)
 CLOSING, THINK = [1, 2, 3, 4, 2], [5, 2]

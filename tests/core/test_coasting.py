@@ -1,8 +1,8 @@
 from array import array
 
-from sglang_gdn_cache.core.coasting import Coasting
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Ledger, Role, Slot
+from sglang_gdn_cache.core.steady import Coasting
 
 
 def decoding(depth):

@@ -4,7 +4,7 @@ from array import array
 import pytest
 
 from sglang_gdn_cache.core.eviction import POLICIES, Visit, reuse
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 STATE_TOKENS = 1000
 every_policy = pytest.mark.parametrize("name", POLICIES)

@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 
-from sglang_gdn_cache.core.grid_placement import GridPlacement
-from sglang_gdn_cache.core.placement import Boundaries, Place, Prompt
+from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Prompt
+from sglang_gdn_cache.core.placement.grid import GridPlacement
 from tests.core.prefills import before, cases, depths, points, prefill, quick
 
 

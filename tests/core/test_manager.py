@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role, StateError
 from sglang_gdn_cache.core.steps import Steps
 from tests.core.world import World, text

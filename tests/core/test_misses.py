@@ -5,8 +5,8 @@ from array import array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.misses import Evidence, trace_of
-from sglang_gdn_cache.core.reasons import Loss, Reason
+from sglang_gdn_cache.core.reporting.evidence import Evidence, trace_of
+from sglang_gdn_cache.core.reporting.reasons import Loss, Reason
 from sglang_gdn_cache.core.request import Request
 from tests.core.world import text
 

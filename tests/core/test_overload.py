@@ -6,7 +6,7 @@ import pytest
 from sglang_gdn_cache.core.eviction import POLICIES, Visit
 from sglang_gdn_cache.core.overload import Capacity, Gate
 from sglang_gdn_cache.core.overload.pauses import Pauses
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 SIZE, PAUSE, BOUND = 10_000, 1.0, 300
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.placement import Boundaries, Place, Placement, Prompt
+from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Placement, Prompt
 from tests.core.prefills import PAGES, before, cases, depths, points, prefill, quick
 
 

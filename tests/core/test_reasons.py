@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_gdn_cache.core.reasons import INCIDENTAL_TOKENS, Loss, Reason, explain
+from sglang_gdn_cache.core.reporting.reasons import INCIDENTAL_TOKENS, Loss, Reason, explain
 
 SLACK = 96
 

@@ -8,11 +8,11 @@ from collections import deque
 
 import pytest
 
-from sglang_gdn_cache.core.affinity import Conversations
+from sglang_gdn_cache.affinity import Conversations
 from sglang_gdn_cache.core.eviction import reuse
 from sglang_gdn_cache.core.overload import Capacity, Gate
-from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.repeats import Repeats
+from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.reporting.repeats import Repeats
 from sglang_gdn_cache.core.request import Request
 from tests.core.world import World
 

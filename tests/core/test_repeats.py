@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from sglang_gdn_cache.core.repeats import Repeat, Repeats
+from sglang_gdn_cache.core.reporting.repeats import Repeat, Repeats
 
 
 def text(seed, length):

@@ -9,7 +9,7 @@ from collections import Counter
 
 from sglang_gdn_cache.core.eviction import POLICIES
 from sglang_gdn_cache.core.manager import Manager
-from sglang_gdn_cache.core.placement import Placement
+from sglang_gdn_cache.core.placement.exact import Placement
 from sglang_gdn_cache.core.plan import Row
 from sglang_gdn_cache.core.request import Request
 

@@ -6,8 +6,8 @@ Each rig also checks the invariants after every iteration, and every forward's s
 import pytest
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Skip
+from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.reporting.reasons import Skip
 from sglang_gdn_cache.core.request import Save
 from sglang_gdn_cache.core.slots import Role, StateError
 from tests.races.calls import Copy, Forward

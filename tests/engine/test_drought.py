@@ -3,7 +3,7 @@
 import pytest
 
 from sglang_gdn_cache.core.eviction import reuse
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 from tests.races.rig import open_rig, text
 
 POOL = {"max_mamba_cache_size": 32, "max_total_tokens": 1 << 14, "chunked_prefill_size": 512}

@@ -13,7 +13,7 @@ from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
 from sglang.srt.mem_cache import events as sglang_events
 
 from sglang_gdn_cache.core.catalog import Catalog
-from sglang_gdn_cache.core.coverage import Coverage
+from sglang_gdn_cache.core.routing.coverage import Coverage
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from sglang_gdn_cache.engine.scheduler import events
 from testbed.subscriber import Subscriber, mixed_traffic

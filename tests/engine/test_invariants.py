@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from sglang.srt.managers.scheduler_components.state_check import StateCheckError
 
-from sglang_gdn_cache.core.admission import Admission
+from sglang_gdn_cache.core.placement.admission import Admission
 from sglang_gdn_cache.core.slots import Role
 from testbed.hash_seeds import on_two_ranks
 from tests.races.calls import Copy

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Reason, Skip
+from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.slots import Role
-from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.engine.scheduler import metrics as module
 from sglang_gdn_cache.engine.scheduler.metrics import PREFIX, Metrics
 from sglang_gdn_cache.engine.scheduler.usage import Usage

@@ -2,7 +2,7 @@
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
-from sglang_gdn_cache.core.reasons import Reason
+from sglang_gdn_cache.core.reporting.reasons import Reason
 from tests.races.rig import open_rig, slots, text
 
 

@@ -14,7 +14,7 @@ from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_lora
 
-from sglang_gdn_cache.core.reasons import Tier
+from sglang_gdn_cache.core.reporting.reasons import Tier
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity, digest_of_weights
 from tests.engine.tiered import UNIFIED, open_tiers
 from tests.races.rig import text

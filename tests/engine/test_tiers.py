@@ -7,7 +7,7 @@ import pytest
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
 
-from sglang_gdn_cache.core.reasons import Tier
+from sglang_gdn_cache.core.reporting.reasons import Tier
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
 from tests.engine.tiered import UNIFIED, open_tiers

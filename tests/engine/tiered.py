@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from sglang.srt.managers import cache_controller, io_struct
 
-from sglang_gdn_cache.core.reasons import Tier
+from sglang_gdn_cache.core.reporting.reasons import Tier
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from sglang_gdn_cache.engine.scheduler import snapshots
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE

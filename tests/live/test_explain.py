@@ -6,7 +6,7 @@ import pytest
 
 from sglang_gdn_cache.cli import main
 from sglang_gdn_cache.cli.explain import figures
-from sglang_gdn_cache.core.reasons import Reason
+from sglang_gdn_cache.core.reporting.reasons import Reason
 from sglang_gdn_cache.harness.client import Client, cached
 from sglang_gdn_cache.harness.server import Server
 from testbed import metrics

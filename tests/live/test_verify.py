@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from sglang_gdn_cache.cli import main
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.client import Client, cached
 from sglang_gdn_cache.harness.server import Server

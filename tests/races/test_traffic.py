@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from hypothesis import example, given
 
-from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Skip
+from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.reporting.reasons import Skip
 from tests.races.calls import Forward
 from tests.races.scenarios import eventful, examples, play, scenarios
 

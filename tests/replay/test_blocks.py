@@ -1,8 +1,8 @@
 from itertools import takewhile
 
-from sglang_gdn_cache.replay.blocks import BlockRequest, link, prefix_ids
-from sglang_gdn_cache.replay.files import read_trace
-from sglang_gdn_cache.replay.trace import prompt_tokens
+from sglang_gdn_cache.replay.traces.blocks import BlockRequest, link, prefix_ids
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.trace import prompt_tokens
 
 
 def shared(*requests, keep_replies=True):

@@ -5,16 +5,18 @@ from itertools import islice
 
 import pytest
 
-from sglang_gdn_cache.replay import ReplayError, run, searches
-from sglang_gdn_cache.replay.contestants import CONTESTANTS
-from sglang_gdn_cache.replay.conversations import conversations_of, implausible_times
-from sglang_gdn_cache.replay.costs import Costs, load_costs
+from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.fit import fit
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.results import Agents, Outcome, Sent, Setup
-from sglang_gdn_cache.replay.scripts import Scripts
-from sglang_gdn_cache.replay.timing import Timing
-from sglang_gdn_cache.replay.trace import Request
+from sglang_gdn_cache.replay.search import searches
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS
+from sglang_gdn_cache.replay.simulation import run
+from sglang_gdn_cache.replay.simulation.costs import Costs, load_costs
+from sglang_gdn_cache.replay.simulation.scripts import Scripts
+from sglang_gdn_cache.replay.traces.conversations import conversations_of, implausible_times
+from sglang_gdn_cache.replay.traces.timing import Timing
+from sglang_gdn_cache.replay.traces.trace import Request
 
 SIZE, REPLY = 4000, 100
 COSTS = Costs(prefill_token=5e-4, prefill_pair=0, decode_step=0.04)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.coding_trace import convert
-from sglang_gdn_cache.replay.files import read_trace
+from sglang_gdn_cache.replay.traces.files import read_trace
 
 
 def request(t, length, out=10, ids=None):

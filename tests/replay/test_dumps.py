@@ -6,7 +6,7 @@ import pytest
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from sglang_gdn_cache.replay import ReplayError
-from sglang_gdn_cache.replay.files import read_trace
+from sglang_gdn_cache.replay.traces.files import read_trace
 
 
 def record(seconds, reply, prompt_tokens=0, **request):

@@ -9,8 +9,9 @@ import zipfile
 import pytest
 import zstandard
 
-from sglang_gdn_cache.replay import ReplayError, mooncake
-from sglang_gdn_cache.replay.files import read_trace
+from sglang_gdn_cache.replay import ReplayError
+from sglang_gdn_cache.replay.traces import mooncake
+from sglang_gdn_cache.replay.traces.files import read_trace
 
 GOOD = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_gdn_cache.replay import run
-from sglang_gdn_cache.replay.contestants import CONTESTANTS, Router
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.results import Setup
-from sglang_gdn_cache.replay.trace import Request
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, Router
+from sglang_gdn_cache.replay.simulation import run
+from sglang_gdn_cache.replay.traces.trace import Request
 
 SETUP = Setup(Geometry(state_bytes=3000, token_bytes=1), chunk_tokens=8192, replicas=2)
 each_tier = pytest.mark.parametrize("host", [0, 1_000_000], ids=["device", "host"])

@@ -2,13 +2,14 @@ import pytest
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.replay import ReplayError, run
-from sglang_gdn_cache.replay.contestants import CONTESTANTS
-from sglang_gdn_cache.replay.files import read_trace
+from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.results import Setup
-from sglang_gdn_cache.replay.server import StockServer
-from sglang_gdn_cache.replay.trace import Request
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS
+from sglang_gdn_cache.replay.simulation import run
+from sglang_gdn_cache.replay.simulation.server import StockServer
+from sglang_gdn_cache.replay.traces.files import read_trace
+from sglang_gdn_cache.replay.traces.trace import Request
 
 SETUP = Setup(Geometry(state_bytes=3000, token_bytes=1), chunk_tokens=2048)
 TIGHT, AMPLE = 150_000, 5_000_000

@@ -16,7 +16,7 @@ from sglang_gdn_cache.cli.explain.figures import Figures, read, watch
 from sglang_gdn_cache.cli.explain.holds import Holds
 from sglang_gdn_cache.cli.explain.service import Service
 from sglang_gdn_cache.cli.remote import RemoteError, base_url
-from sglang_gdn_cache.core.stats import METRIC_PREFIX
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 
 
 @dataclass(frozen=True)

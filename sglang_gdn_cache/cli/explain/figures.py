@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from sglang_gdn_cache.cli.remote import RemoteError, fetch
-from sglang_gdn_cache.core.stats import METRIC_PREFIX
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 
 _CUMULATIVE = ("_total", "_sum", "_count", "_bucket")
 _NEVER_FALL = ("sglang:prompt_tokens_total", f"{METRIC_PREFIX}prompt_tokens_total")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sglang_gdn_cache.cli.explain.figures import Figures
-from sglang_gdn_cache.core.stats import METRIC_PREFIX
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 
 
 @dataclass(frozen=True)

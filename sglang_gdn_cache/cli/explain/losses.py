@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from sglang_gdn_cache.cli.explain.figures import Figures
-from sglang_gdn_cache.core.reasons import Reason, Skip
-from sglang_gdn_cache.core.stats import METRIC_PREFIX
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 
 # A loss under this share of the prompt tokens is not worth a change.
 _NEGLIGIBLE = 0.01

@@ -22,7 +22,7 @@ from sglang_gdn_cache.cli.verify.checkpoints import Hit, Outcome, Search
 from sglang_gdn_cache.cli.verify.conversations import Conversation
 from sglang_gdn_cache.cli.verify.endpoint import Endpoint
 from sglang_gdn_cache.cli.verify.judge import FLOORS, Result, judge, precision_of, run_cold
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 _UNCHECKED = "unchecked"
 _STATUS = {Result.SOUND: 0, Result.WRONG: 1, _UNCHECKED: 2}

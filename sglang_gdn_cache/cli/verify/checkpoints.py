@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from sglang_gdn_cache.cli.remote import RemoteError
 from sglang_gdn_cache.cli.verify.conversations import BUILT_IN, Conversation
 from sglang_gdn_cache.cli.verify.endpoint import Endpoint, Logprobs, Reply, Row, Tokens, fresh_salt
-from sglang_gdn_cache.core.placement import RANK, Place
-from sglang_gdn_cache.core.reasons import Reason
+from sglang_gdn_cache.core.placement.exact import RANK, Place
+from sglang_gdn_cache.core.reporting.reasons import Reason
 
 # A wrong state shows most in the first tokens after it, and may fade from there.
 _TAIL_TOKENS = 9

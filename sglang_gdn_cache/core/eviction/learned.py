@@ -5,7 +5,7 @@ from itertools import islice
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy, Ranking
 from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 _MAX_CLAIMS = 4
 _MAX_SUNK = 16

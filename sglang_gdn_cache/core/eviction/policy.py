@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from sglang_gdn_cache.core.eviction.reuse import WINDOW, Claim, Visit
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 
 @dataclass(eq=False, slots=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.prefix import fingerprint
 
 MAX_CLAIMS = 1 << 16

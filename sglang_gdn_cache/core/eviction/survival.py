@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 
-from sglang_gdn_cache.core.placement import Place
+from sglang_gdn_cache.core.placement.exact import Place
 
 # Where each age starts, in ticks.
 AGES = (0, *(round(4 * 1.5**step) for step in range(24)))

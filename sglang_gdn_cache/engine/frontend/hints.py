@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Sequence, Sized
 from itertools import zip_longest
 
-from sglang_gdn_cache.core.favours import PLAIN_TTL
+from sglang_gdn_cache.core.eviction.priorities import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend import prompts
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams.client_shapes import Generation, Json

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 
-from sglang_gdn_cache.core.affinity import is_overloaded
+from sglang_gdn_cache.affinity import is_overloaded
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
 from sglang_gdn_cache.engine.frontend.marks import Json
 

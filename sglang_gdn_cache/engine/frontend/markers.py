@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_gdn_cache.core.placement import Boundaries
+from sglang_gdn_cache.core.placement.exact import Boundaries
 from sglang_gdn_cache.engine.seams.client_shapes import Json, Tokenizer
 
 logger = logging.getLogger(__name__)

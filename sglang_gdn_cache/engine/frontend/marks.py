@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from sglang_gdn_cache.core.favours import PLAIN_TTL
+from sglang_gdn_cache.core.eviction.priorities import PLAIN_TTL
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
 from sglang_gdn_cache.engine.seams.client_shapes import Json as Json
 

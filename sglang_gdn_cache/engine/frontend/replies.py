@@ -7,7 +7,7 @@ import meteorjson
 from sglang_gdn_cache.engine.frontend.anthropic import count_creation
 from sglang_gdn_cache.engine.frontend.exchange import Api, Exchange
 from sglang_gdn_cache.engine.frontend.marks import Json
-from sglang_gdn_cache.engine.frontend.report import KEY
+from sglang_gdn_cache.engine.hooks.report import KEY
 
 # A whole reply, a line of Ollama's stream, or the data of a server-sent event.
 _PAYLOAD = re.compile(rb"^(data: )?(\{.*\})$", re.MULTILINE)

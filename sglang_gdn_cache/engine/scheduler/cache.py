@@ -16,13 +16,13 @@ from sglang.srt.runtime_context import (
 )
 
 from sglang_gdn_cache.core.eviction import POLICIES
-from sglang_gdn_cache.core.grid_placement import GridPlacement
 from sglang_gdn_cache.core.manager import Manager
-from sglang_gdn_cache.core.placement import Placement
+from sglang_gdn_cache.core.placement.exact import Placement
+from sglang_gdn_cache.core.placement.grid import GridPlacement
 from sglang_gdn_cache.core.plan import Row
 from sglang_gdn_cache.core.slots import Role, SlotId, StateError
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.frontend.report import meta_info_of
+from sglang_gdn_cache.engine.hooks.report import meta_info_of
 from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler import backports
 from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder

@@ -13,8 +13,8 @@ from sglang.srt.mem_cache.events import KVCacheEventRecorder, mm_routing_spans
 from sglang.srt.mem_cache.utils import hash_str_to_int64
 
 from sglang_gdn_cache.core.catalog import Catalog, Entry
-from sglang_gdn_cache.core.coverage import Coverage
 from sglang_gdn_cache.core.manager import Manager
+from sglang_gdn_cache.core.routing.coverage import Coverage
 from sglang_gdn_cache.core.slots import Node
 from sglang_gdn_cache.engine.seams.routing_shapes import EventCache, Recorder, StoredBlocks
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sglang_gdn_cache.core.placement import Place
-from sglang_gdn_cache.core.reasons import Reason, Skip, Tier
+from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX as PREFIX
+from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.slots import Role
-from sglang_gdn_cache.core.stats import METRIC_PREFIX as PREFIX
-from sglang_gdn_cache.core.stats import Stats
 from sglang_gdn_cache.engine.scheduler.usage import Usage
 
 # By field of `Stats`: the help text, and the label that splits it with that label's values.

@@ -10,7 +10,7 @@ from typing import cast
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.runtime_context import get_model, get_observability, get_serving
 
-from sglang_gdn_cache.core.repeats import Repeats
+from sglang_gdn_cache.core.reporting.repeats import Repeats
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch import prefill

@@ -34,7 +34,7 @@ CLIENT_SEAMS = (
         "refused stream into a 400.",
         upstream="Let a plugin add ASGI middleware.",
         points=named("handle_route"),
-        hook=f"{_FRONTEND}.routes:handle",
+        hook=f"sglang_gdn_cache.engine.hooks.routes:handle",
     ),
     Seam(
         Use.WRAPPED,
@@ -43,7 +43,7 @@ CLIENT_SEAMS = (
         why="Keeps the fields that SGLang's models drop, and edits a body before they refuse it.",
         upstream="Show the cache back end each body as it was sent.",
         points=named("read_body"),
-        hook=f"{_FRONTEND}.routes:read_body",
+        hook=f"sglang_gdn_cache.engine.hooks.routes:read_body",
     ),
     Seam(
         Use.WRAPPED,
@@ -52,7 +52,7 @@ CLIENT_SEAMS = (
         why="Refuses a prompt that would stop the scheduler, and applies salts, marks and keys.",
         upstream="Let the cache back end see a request before it is tokenized, and its outputs.",
         points=named("generate_request"),
-        hook=f"{_FRONTEND}.generation:generate_request",
+        hook=f"sglang_gdn_cache.engine.hooks.generation:generate_request",
     ),
     *(
         Seam(

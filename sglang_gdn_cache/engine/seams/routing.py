@@ -32,7 +32,7 @@ ROUTING_SEAMS = (
         "(self, req)",
         _HOME,
         _CHOOSE,
-        hook="sglang_gdn_cache.engine.frontend.ranks:choose_rank",
+        hook="sglang_gdn_cache.engine.hooks.ranks:choose_rank",
     ),
     Seam(Use.CALLED, f"{_CONTROLLER}._routable_workers", "(self)", _HOME, _CHOOSE),
     Seam(Use.WRITTEN, f"{_CONTROLLER}.round_robin_counter", FIELD, _HOME, _CHOOSE),

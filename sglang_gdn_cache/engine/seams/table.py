@@ -73,7 +73,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv_cache_configurator.KVCacheConfigurator._calculate_mamba_ratio",
         "(self)",
-        hook="launch.sizing:in_place_of_stocks",
+        hook="hooks.sizing:in_place_of_stocks",
         why="Sizes separate pools by the slots that a request really holds.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -81,7 +81,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SRT}.mem_cache.kv.state_policy.StateSlotStrategy.slots_per_request",
         "(self)",
-        hook="launch.sizing:in_place_of_stocks",
+        hook="hooks.sizing:in_place_of_stocks",
         why="The same for unified memory.",
         upstream=_ASK_FOR_SLOTS,
         points="state_slots_per_request",
@@ -110,7 +110,7 @@ _WRAPPED = (
     _wrapped(
         f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend",
         "(self, req)",
-        hook="scheduler.hooks:no_tracking",
+        hook="hooks.scheduler:no_tracking",
         why="Stock's snapshots go to standing tracking slots, which requests no longer hold.",
         upstream=_OWN_CHECKPOINTS,
         points="set_state_checkpoint_owner",
@@ -125,7 +125,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.get_prefill_adder_class",
         "(self)",
-        hook="scheduler.hooks:prefill_adder_class",
+        hook="hooks.scheduler:prefill_adder_class",
         why="Admission pins the hit, cuts a prefill and holds back requests that share one.",
         upstream="Let the cache supply the prefill adder.",
         points="get_prefill_adder_class",
@@ -133,7 +133,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.run_batch",
         "(self, batch, pp_proxy_tensors=)",
-        hook="scheduler.hooks:run_batch",
+        hook="hooks.scheduler:run_batch",
         why="Reserve and restore come just before a launch, and freeze just after.",
         upstream="Give the cache the streams, and call it around each launch.",
         points="attach_streams before_launch after_launch",
@@ -141,7 +141,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.process_batch_result",
         "(self, batch, result)",
-        hook="scheduler.hooks:process_batch_result",
+        hook="hooks.scheduler:process_batch_result",
         why="A processed step ends its pins and publishes its decode saves.",
         upstream="Call the cache around each processed result.",
         points="before_result after_result",
@@ -149,7 +149,7 @@ _WRAPPED = (
     _wrapped(
         f"{_SCHEDULER}.get_output_streamer_class",
         "(self)",
-        hook="frontend.report:streamer_class",
+        hook="hooks.report:streamer_class",
         why="Sends each request's report out with its first output.",
         upstream=_META_INFO,
         points="request_meta_info",
@@ -157,7 +157,7 @@ _WRAPPED = (
     _wrapped(
         f"{_TOKENIZER_MANAGER}.update_request_meta_info",
         "(self, meta_info, state, customized_info, index, finish_reason)",
-        hook="frontend.report:add_to_meta_info",
+        hook="hooks.report:add_to_meta_info",
         why="Puts the report in meta_info as an object, where SGLang would make it a list.",
         upstream=_META_INFO,
         points="request_meta_info",

@@ -6,8 +6,8 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments
 from sglang_gdn_cache.engine.frontend.exchange import Api
-from sglang_gdn_cache.engine.frontend.generation import _apply_key
 from sglang_gdn_cache.engine.frontend.keys import Affinity, separated
+from sglang_gdn_cache.engine.hooks.generation import _apply_key
 from sglang_gdn_cache.engine.launch import settings
 
 

@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from sglang_gdn_cache.core.placement import Boundaries
+from sglang_gdn_cache.core.placement.exact import Boundaries
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.engine.frontend.markers import Markers

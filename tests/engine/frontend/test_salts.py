@@ -11,7 +11,8 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from starlette.testclient import TestClient
 
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.frontend import adjustments, generation, salts
+from sglang_gdn_cache.engine.frontend import adjustments, salts
+from sglang_gdn_cache.engine.hooks import generation
 from sglang_gdn_cache.engine.launch import settings
 
 pytestmark = pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, cast
 from sglang.srt.runtime_context import get_memory, get_server_args
 from torch import Tensor
 
-from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
-from sglang_gdn_cache.core.tiers import TieredVictims
+from sglang_gdn_cache.core.eviction.tiers import TieredVictims
+from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.engine.launch import modes
 from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler.eviction import EvictingCache

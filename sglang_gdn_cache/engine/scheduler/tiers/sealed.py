@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
 
-from sglang_gdn_cache.core.reasons import Reason
+from sglang_gdn_cache.core.reporting.reasons import Reason
 from sglang_gdn_cache.engine.scheduler.tiers.folder import Folder
 from sglang_gdn_cache.engine.seams.tier_shapes import Found, Transfer
 

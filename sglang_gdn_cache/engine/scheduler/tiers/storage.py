@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
-from sglang_gdn_cache.core.reasons import Loss, Reason, Tier
+from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.engine.launch.settings import flag_of
 from sglang_gdn_cache.engine.scheduler.tiers.adoption import adopt
 from sglang_gdn_cache.engine.scheduler.tiers.files import FastFiles, Files

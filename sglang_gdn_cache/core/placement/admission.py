@@ -1,0 +1,58 @@
+"""Who waits for whose prefill, and which checkpoints a prefill is to leave."""
+
+from sglang_gdn_cache.core.placement.exact import Placement, Point, Prompt
+from sglang_gdn_cache.core.prefix import common_length
+from sglang_gdn_cache.core.request import Phase, Request
+
+
+class Admission:
+    def __init__(self, placement: Placement, max_waits: int) -> None:
+        self._placement, self._max_waits = placement, max_waits
+        self.leaders: dict[Request, None] = {}
+        """Requests whose prompt is not yet all published, oldest first."""
+
+    def points(self, request: Request, restored: int) -> list[Point]:
+        """The checkpoints that `request` should leave, if it starts from depth `restored`."""
+        if not request.may_save:
+            return []
+        shared = max(request.kv_matched, request.shared)
+        return self._placement.points(
+            Prompt(request.prompt_length, restored, shared, request.boundaries, request.hints)
+        )
+
+    def cut(self, request: Request, start: int, end: int) -> int | None:
+        """Where a forward of `request` over [start, end) should stop instead, if anywhere."""
+        if not self._placement.cuts:
+            return None
+        waiting = request.phase is Phase.WAITING
+        points = self.points(request, start) if waiting else request.points
+        return self._placement.cut(points, start, end)
+
+    def waits(self, request: Request, restored: int) -> bool:
+        """Whether a prefill under way is about to save a prefix that `request` would compute."""
+        worthwhile = restored + self._placement.split_tokens + self._placement.grid
+        if worthwhile > request.match_limit:
+            return False
+        for leader in self.leaders:
+            first_time = leader.name not in request.waited_for
+            if first_time and len(request.waited_for) >= self._max_waits:
+                continue
+            if leader.namespace != request.namespace:
+                continue
+            shared = common_length(request.tokens, leader.tokens, worthwhile)
+            shared = min(shared, request.match_limit)
+            if shared <= leader.published_to:
+                continue
+            if first_time:
+                request.waited_for.append(leader.name)
+                request.shared = max(request.shared, shared)
+                self._share(leader, shared)
+            return True
+        return False
+
+    def _share(self, leader: Request, depth: int) -> None:
+        """Tell a prefill under way that another request waits for its first `depth` tokens."""
+        launched = leader.launched_to
+        if depth > launched and (leader.shared <= launched or depth < leader.shared):
+            leader.shared = depth
+            leader.points = self.points(leader, launched)

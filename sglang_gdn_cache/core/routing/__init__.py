@@ -1,0 +1,1 @@
+"""What the cache announces to a router in the KV event stream."""

@@ -1,0 +1,158 @@
+"""The wrapper of `generate_request`, through which every route and the `Engine` reach the model."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable
+
+from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+from starlette.requests import Request
+
+from sglang_gdn_cache.engine.frontend import hints, keys, marks, prompts, rendering, salts
+from sglang_gdn_cache.engine.frontend.adjustments import Field
+from sglang_gdn_cache.engine.frontend.exchange import REPORTING, SCOPE_KEY, Api, Exchange
+from sglang_gdn_cache.engine.frontend.marks import Json, Mark
+from sglang_gdn_cache.engine.hooks import routes
+from sglang_gdn_cache.engine.hooks.report import KEY
+from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams.client_shapes import Embedding, Generation, TokenizerManager
+
+logger = logging.getLogger(__name__)
+
+Outputs = AsyncGenerator[Json | list[Json], None]
+
+_OPENAI = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES)
+_OPEN_WITH_THEIR_FIRST_OUTPUT = (Api.CHAT, Api.COMPLETIONS)
+_affinity = keys.Affinity()
+
+
+def generate_request(
+    original: Callable[..., Outputs],
+    manager: TokenizerManager,
+    obj: object,
+    request: Request | None = None,
+) -> Outputs:
+    if settings.enabled():
+        if isinstance(obj, GenerateReqInput):
+            return _generate(original, manager, obj, request)
+        if isinstance(obj, EmbeddingReqInput) and (exchange := _exchange_of(request)):
+            embedding: Embedding = obj
+            salts.carry(embedding, exchange.salt)
+    return original(manager, obj, request)
+
+
+def _exchange_of(request: Request | None) -> Exchange | None:
+    return request.scope.get(SCOPE_KEY) if request else None
+
+
+async def _generate(
+    original: Callable[..., Outputs],
+    manager: TokenizerManager,
+    obj: Generation,
+    request: Request | None,
+) -> Outputs:
+    exchange = _exchange_of(request)
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            prompts.check(obj, manager.model_config.token_id_vocab_size)
+            if request and exchange:
+                await _apply_salt(exchange, obj, request)
+        except ValueError as error:
+            if exchange and not exchange.accepted:
+                exchange.refusal = str(error)
+            raise
+        # A later turn of a built-in tool inherits what the first was given.
+        if request and exchange and not exchange.has_begun:
+            exchange.has_begun = True
+            _apply_key(exchange, obj, manager.elastic_worker_count, stack)
+            await _apply_marks(exchange, obj, request)
+            if exchange.api is Api.RESPONSES:
+                routes.keep_for_retrieval(obj.rid, exchange)
+            await exchange.accept()
+            if obj.stream and exchange.api in _OPEN_WITH_THEIR_FIRST_OUTPUT:
+                exchange.client.watch()
+        outputs = await stack.enter_async_context(
+            contextlib.aclosing(original(manager, obj, request))
+        )
+        async for output in outputs:
+            if exchange and exchange.api in REPORTING:
+                _note_reports(exchange, output)
+            yield output
+
+
+async def _apply_salt(exchange: Exchange, obj: Generation, request: Request) -> None:
+    if exchange.api is Api.TRANSCRIPTIONS:
+        exchange.salt = (await request.form()).get(salts.FIELD)
+    instances = exchange.body.get("instances") if exchange.api is Api.VERTEX else None
+    salts.apply(obj, exchange.salt, instances)
+
+
+def _apply_key(
+    exchange: Exchange, obj: Generation, ranks: int, stack: contextlib.AsyncExitStack
+) -> None:
+    if exchange.api in _OPENAI and (key := keys.key_of(exchange.body, exchange.adjusted)):
+        if settings.current().keys == "separate":
+            obj.extra_key = keys.separated(obj.extra_key, key)
+        # A decode server works out the prefill server's rank from the room.
+        if ranks > 1 and obj.routed_dp_rank is None and obj.bootstrap_room is None:
+            obj.routed_dp_rank = stack.enter_context(_affinity.rank_for(key, ranks))
+
+
+async def _apply_marks(exchange: Exchange, obj: Generation, request: Request) -> None:
+    options = marks.Options()
+    if exchange.api in _OPENAI:
+        options = marks.cache_options(exchange.body, exchange.adjusted)
+    if exchange.only_warms or options.prewarm:
+        obj.sampling_params |= {"max_new_tokens": 0, "min_new_tokens": 0}
+    try:
+        if found := _marks_of(exchange, options):
+            await _place(exchange, found, obj, request)
+    # A template may refuse a shortened chat. The request itself is sound, and is served.
+    except Exception as error:
+        logger.warning("No checkpoints for a request's marks: %r", error)
+        sentence = "The marks are left out: the chat could not be rendered around them."
+        exchange.adjusted.add(Field.MARK, sentence)
+
+
+def _marks_of(exchange: Exchange, options: marks.Options) -> list[Mark]:
+    if exchange.api is Api.MESSAGES:
+        return marks.anthropic_marks(exchange.body, exchange.adjusted)
+    if key := {Api.CHAT: "messages", Api.RESPONSES: "input"}.get(exchange.api):
+        return marks.openai_marks(exchange.body, key, options, exchange.adjusted)
+    return []
+
+
+async def _place(exchange: Exchange, found: list[Mark], obj: Generation, request: Request) -> None:
+    """Turn the latest marks into hints, as many as there is room for."""
+    room, why = hints.room_for_marks(obj.sampling_params), f"the limit is {hints.MAX_HINTS} hints"
+    if exchange.api is Api.CHAT and exchange.body.get("input_ids") is not None:
+        room, why = 0, "input_ids is the prompt"
+    surplus = max(len(found) - room, 0)
+    for mark in found[:surplus]:
+        marks.leave_out(mark.path, why, exchange.adjusted)
+    if not (found := found[surplus:]):
+        return
+    paths, tenant = [mark.path for mark in found], [obj.cache_salt, obj.extra_key, obj.lora_path]
+    # Off the loop, as SGLang's own tokenizing of a chat is.
+    placed = await asyncio.to_thread(
+        rendering.hints_for, exchange.api, exchange.body, paths, tenant, request.app.state
+    )
+    for mark, hint in zip(found, placed, strict=True):
+        if hint is None:
+            marks.leave_out(mark.path, "its depth in the prompt is unknown", exchange.adjusted)
+        else:
+            exchange.hints[mark] = hint
+    hints.add(obj.sampling_params, exchange.ttls())
+
+
+def _note_reports(exchange: Exchange, output: Json | list[Json]) -> None:
+    for position, each in enumerate(output if isinstance(output, list) else [output]):
+        index, info = each.get("index", position), each["meta_info"]
+        if index in exchange.reports or (report := info.get(KEY)) is None:
+            continue
+        for mark, hint in list(exchange.hints.items()):
+            if hints.depth_of(hint, info["prompt_tokens"]) is None:
+                marks.leave_out(mark.path, "it lies outside the prompt", exchange.adjusted)
+                del exchange.hints[mark]
+        sentences = exchange.adjusted.sentences
+        exchange.reports[index] = report | {"adjusted": sentences} if sentences else report

@@ -1,0 +1,1 @@
+"""Turns the replays' results into tables, a plot and a verdict."""

@@ -1,0 +1,1 @@
+"""Which replays to run: the contestants, their settings and the memory sizes."""

@@ -1,0 +1,213 @@
+"""The two ways to send a trace. A load owns the clock, and tells the server when to step."""
+
+import heapq
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from sglang_gdn_cache.replay.results import Outcome, Sent, Setup
+from sglang_gdn_cache.replay.simulation.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.traces.trace import Trace, prompt_tokens, tokens_of
+
+# A window also ends after this many requests, so that a light trace does not take hours.
+WINDOW_REQUESTS = 6000
+# How often a server with a queue and a free row looks at that queue, if nothing else happens.
+_LOOK_SECONDS = 1.0
+
+
+class Server(Protocol):
+    def submit(self, sent: Sent) -> None: ...
+    def admit(self) -> None: ...
+    def decode(self, number: int) -> None: ...
+
+
+class Replica(Server, Protocol):
+    """A closed loop follows the steps of one server."""
+
+    def may_admit(self) -> bool: ...
+    def decoding(self) -> tuple[int, int]: ...
+
+
+class Load:
+    def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
+        """`progress` is told what part of the work is done."""
+        self.trace, self._setup, self._progress = trace, setup, progress
+        self.now = 0.0
+        self.sent: list[Sent] = []
+        self._stops: list[tuple[float, int]] = []
+
+    def most_running(self) -> int:
+        raise NotImplementedError
+
+    def over(self) -> bool:
+        return False
+
+    def prompt(self, sent: Sent) -> array:
+        return prompt_tokens(self.trace, sent.index)
+
+    def reply_token(self, sent: Sent) -> int:
+        return sent.index
+
+    def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
+        """A batch of these rows has run. Returns the time of its first tokens."""
+        raise NotImplementedError
+
+    def transferred(self, size: int, stalls: bool) -> None:
+        """Bytes that crossed the host link, and whether the next step had to wait for them."""
+        raise NotImplementedError
+
+    def plan_stop(self, number: int, steps: int, first: bool) -> None:
+        """Have the server decode request `number` once it has taken this many more steps."""
+        raise NotImplementedError
+
+    def answered(self, sent: Sent) -> None:
+        """The request has finished, or was refused."""
+
+
+class OpenLoop(Load):
+    """Requests arrive at the trace's times, and take as long whatever they hit."""
+
+    _moved = _answers = 0
+
+    def most_running(self) -> int:
+        return 2 * self._setup.timing.peak_requests(self.trace) + 8
+
+    def run(self, server: Server) -> Outcome:
+        for index, request in enumerate(self.trace):
+            if request.seconds > self.now:
+                self._serve_until(server, request.seconds)
+                self.now = request.seconds
+            self.sent.append(Sent(index, index, request.prompt_len, request.reusable, self.now))
+            server.submit(self.sent[-1])
+        self._serve_until(server, math.inf)
+        end = max(self.now, *(sent.first_token or 0 for sent in self.sent))
+        return Outcome.of(self.sent, 0.0, end, self._moved)
+
+    def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
+        return self.now + self._setup.timing.prefill_seconds
+
+    def transferred(self, size: int, stalls: bool) -> None:
+        self._moved += size
+
+    def plan_stop(self, number: int, steps: int, first: bool) -> None:
+        timing = self._setup.timing
+        start = self.now + first * timing.prefill_seconds
+        heapq.heappush(self._stops, (start + steps * timing.token_seconds, number))
+
+    def answered(self, sent: Sent) -> None:
+        self._answers += 1
+        self._progress(self._answers / len(self.trace))
+
+    def _serve_until(self, server: Server, seconds: float) -> None:
+        server.admit()
+        while self._stops and self._stops[0][0] <= seconds:
+            self.now, number = heapq.heappop(self._stops)
+            server.decode(number)
+            server.admit()
+
+
+class ClosedLoop(Load):
+    """An agent sends its next request once the last is answered and a pause has passed."""
+
+    def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
+        super().__init__(trace, setup, progress)
+        assert setup.agents is not None
+        self._agents = agents = setup.agents
+        self._scripts = Scripts(trace, agents, setup.timing)
+        self._arrivals = sorted((start, agent) for agent, start in enumerate(self._scripts.starts))
+        self._turns: list[tuple[int, Turn]] = []
+        """Each request's agent and turn."""
+        self._sent_to: dict[int, int] = {}
+        """How deep the tokens of each id have been sent."""
+        self._steps = self._moved = self._answers = self._measured = 0
+        self._link_free = 0.0
+        self._start, self._end = agents.warm_up_seconds, agents.warm_up_seconds + agents.seconds
+
+    def most_running(self) -> int:
+        return self._agents.count + 1
+
+    def run(self, server: Replica) -> Outcome:
+        self._server = server
+        looked = -math.inf
+        while not self.over():
+            answers = self._answers
+            while self._stops and self._stops[0][0] <= self._steps:
+                server.decode(heapq.heappop(self._stops)[1])
+            changed = self._deliver() or answers != self._answers or not self._stops
+            if changed or self.now >= looked + _LOOK_SECONDS:
+                server.admit()
+                looked = self.now
+            self._wait(looked + _LOOK_SECONDS if server.may_admit() else math.inf)
+        self.now = self._end
+        self._deliver()
+        return Outcome.of(self.sent, self._start, self._end, self._moved)
+
+    def over(self) -> bool:
+        return self.now >= self._end
+
+    def prompt(self, sent: Sent) -> array:
+        return tokens_of(self._scripts.runs(self._turns[sent.number][1]))
+
+    def reply_token(self, sent: Sent) -> int:
+        return self._turns[sent.number][1].token
+
+    def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
+        self.now += self._setup.costs.prefill(rows, steps)
+        self._deliver()
+        return self.now
+
+    def transferred(self, size: int, stalls: bool) -> None:
+        self._moved += size * (self.now >= self._start)
+        self._link_free = max(self._link_free, self.now) + size * self._setup.costs.transfer_byte
+        if stalls:
+            self.now = self._link_free
+
+    def plan_stop(self, number: int, steps: int, first: bool) -> None:
+        heapq.heappush(self._stops, (self._steps + steps, number))
+
+    def answered(self, sent: Sent) -> None:
+        agent, turn = self._turns[sent.number]
+        heapq.heappush(self._arrivals, (self.now + turn.pause, agent))
+        self._answers += 1
+        if self._answers == WINDOW_REQUESTS // 3 and self.now < self._start:
+            self._start, self._end = self.now, self.now + self._agents.seconds
+        self._measured += self.now > self._start
+        if self._measured == WINDOW_REQUESTS:
+            self._end = min(self._end, self.now)
+        self._progress(min(self.now / self._end, 1))
+
+    def _wait(self, look: float) -> None:
+        """Decode, or idle, until something can change."""
+        until = min(self._arrivals[0][0] if self._arrivals else math.inf, look, self._end)
+        if not self._stops:
+            self.now = max(self.now, until)
+            return
+        step = self._setup.costs.decode(*self._server.decoding())
+        steps = int(self._stops[0][0]) - self._steps
+        if self.now + steps * step > until:
+            steps = max(1, math.ceil((until - self.now) / step)) if step else 0
+        self._steps += steps
+        self.now += steps * step
+
+    def _deliver(self) -> bool:
+        before = len(self.sent)
+        while self._arrivals and self._arrivals[0][0] <= min(self.now, self._end):
+            seconds, agent = heapq.heappop(self._arrivals)
+            turn = next(self._scripts.turns[agent])
+            self._turns.append((agent, turn))
+            length, reusable = self.trace[turn.position].prompt_len, self._reusable(turn)
+            self.sent.append(Sent(len(self.sent), turn.position, length, reusable, seconds))
+            self._server.submit(self.sent[-1])
+        return len(self.sent) > before
+
+    def _reusable(self, turn: Turn) -> int:
+        """What the request shares with those sent before it, which are not the trace's."""
+        sent_to, shared, end = self._sent_to, 0, 0
+        for token, count in self._scripts.runs(turn):
+            if shared == end:
+                shared = max(end, min(sent_to.get(token, 0), end + count))
+            end += count
+            sent_to[token] = max(sent_to.get(token, 0), end)
+        sent_to[turn.token] = end + self.trace[turn.position].output_len
+        return min(shared, end - 1)

@@ -1,0 +1,1 @@
+"""Reads recorded traffic, in each supported format, into a `Trace`."""

@@ -1,0 +1,64 @@
+"""Which requests of a trace are turns of one conversation, and what its times imply."""
+
+from collections import Counter
+from itertools import pairwise
+from statistics import median
+
+from sglang_gdn_cache.replay.traces.trace import Trace
+
+# This many requests that part from one prompt at one depth share a system prompt there.
+_FORKS = 3
+_FASTEST_TOKEN_SECONDS = 0.0005
+_LONGEST_USUAL_GAP = 3600
+_MOST_REQUESTS_A_SECOND = 1000
+_ENOUGH_REQUESTS = 20
+
+
+def conversations_of(trace: Trace) -> list[list[int]]:
+    """A request is a conversation's next turn if it repeats at least half of the latest one."""
+    forks = Counter((request.source, request.shared) for request in trace)
+    found: list[list[int]] = []
+    turns_of: list[list[int]] = []
+    for index, request in enumerate(trace):
+        turns = turns_of[request.source] if request.shared else []
+        if (
+            not turns
+            or forks[request.source, request.shared] >= _FORKS
+            or 2 * request.shared < trace[turns[-1]].prompt_len
+        ):
+            found.append(turns := [])
+        turns.append(index)
+        turns_of.append(turns)
+    return found
+
+
+def implausible_times(trace: Trace) -> str | None:
+    """Why the times cannot be those of real traffic, if they cannot."""
+    span = trace[-1].seconds - trace[0].seconds
+    pairs = [
+        (trace[later].seconds - trace[earlier].seconds, trace[earlier].output_len)
+        for turns in conversations_of(trace)
+        for earlier, later in pairwise(turns)
+    ]
+    many = len(trace) >= _ENOUGH_REQUESTS
+    if many and not span:
+        return "All requests have the same timestamp. Give each the time at which it was sent."
+    larger = "If they are in seconds, give --time-unit s."
+    smaller = "If they are in micro- or nanoseconds, give --time-unit us or ns."
+    if pairs:
+        gap, reply = median(gap for gap, _ in pairs), median(reply for _, reply in pairs)
+        if gap < reply * _FASTEST_TOKEN_SECONDS:
+            return (
+                f"The times are implausible: a turn follows the last after {gap * 1000:.3g} ms, "
+                f"too soon for a reply of {reply:.0f} tokens. {larger}"
+            )
+        if gap > _LONGEST_USUAL_GAP:
+            return (
+                "The times are implausible: a turn follows the last after "
+                f"{gap / 3600:,.1f} hours. {smaller}"
+            )
+    if many and len(trace) > span * _MOST_REQUESTS_A_SECOND:
+        return f"The times are implausible: {len(trace) / span:,.0f} requests a second. {larger}"
+    if many and span > len(trace) * _LONGEST_USUAL_GAP:
+        return f"The times are implausible: they span {span / 86400:,.0f} days. {smaller}"
+    return None
