@@ -164,7 +164,7 @@ class Layers:
 @contextmanager
 def linear_layers(setup: Setup, flashinfer: Callable[..., Any] | None = None) -> Iterator[Layers]:
     """On a CPU, `flashinfer` takes the place of FlashInfer's own scan, under SGLang's wrapper."""
-    seams.install(seam for seam in seams.SEAMS if "gdn_backend" in seam.target)
+    seams.install()
     arguments = {
         "mamba_radix_cache_strategy": "extra_buffer",
         "uses_mamba_radix_cache": True,

@@ -84,8 +84,6 @@ class ModellessScheduler(scheduler_module.Scheduler):
         self._before_iteration: Callable[[], bool] = lambda: False
         super().__init__(runtime_context.get_server_args(), SimpleNamespace(nccl_port=0))
         self._war_barrier_enabled = get_schedule().launches_before_result
-        if seams.patched():  # As `run_event_loop` would.
-            self.tree_cache.attach_streams(self.schedule_stream, self.forward_stream)
 
     def run_while(self, goes_on: Callable[[], bool]) -> None:
         """Run the event loop, which asks `goes_on` before each iteration and can be resumed."""

@@ -12,22 +12,24 @@ import grimp
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from sglang_gdn_cache.engine.seams import SEAMS
-
 ROOT = Path(__file__).parents[1]
 PACKAGE = "sglang_gdn_cache"
 
-_ENGINE = ("engine.seams", "engine.launch", "engine.frontend", "engine.scheduler")
+_ENGINE = tuple(
+    f"engine.{part}" for part in ("version", "seams", "launch", "frontend", "scheduler", "hooks")
+)
 MAY_IMPORT = {
     "core": (),
+    "affinity": ("core",),
     "kernels": (),
     "cpu": (),
-    "engine.seams": (),
-    "engine.launch": _ENGINE[:1],
-    "engine.frontend": (*_ENGINE[:2], "core"),
-    "engine.scheduler": (*_ENGINE[:3], "core", "kernels"),
-    "engine.extension": _ENGINE,
-    "plugin": (*_ENGINE, "engine.extension"),
+    "engine.version": (),
+    "engine.seams": _ENGINE[:1],
+    "engine.launch": _ENGINE[:2],
+    "engine.frontend": (*_ENGINE[:3], "core", "affinity"),
+    "engine.scheduler": (*_ENGINE[:4], "core", "kernels"),
+    "engine.hooks": (*_ENGINE[:5], "core", "affinity", "kernels"),
+    "plugin": _ENGINE,
     "replay": (*_ENGINE, "core"),
     "harness": ("cpu",),
     "cli": (*_ENGINE, "core", "cpu", "harness", "replay"),
@@ -104,7 +106,7 @@ def test_every_module_serves_the_cache_or_a_command(graph):
     """What only tests and benchmarks use belongs in testbed/."""
     named = ["cli.__main__", "plugin", "cpu.platform"]
     roots = {f"{PACKAGE}.{name}" for name in named}
-    roots |= {seam.hook.partition(":")[0] for seam in SEAMS if seam.hook}
+    roots |= graph.find_children(f"{PACKAGE}.engine.hooks")  # Their decorators install them.
     used = roots.union(*map(graph.find_upstream_modules, roots))
     assert {m for m in imports(graph) if not graph.find_children(m)} - used == set()
 

@@ -5,6 +5,9 @@ import inspect
 import json
 import logging
 import os
+import re
+from dataclasses import fields
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +25,7 @@ from sglang_gdn_cache.cpu.install import limit_pools
 from sglang_gdn_cache.engine.launch.settings import Settings
 from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.replay.geometry import load_model
+from tests.engine.test_metrics import Pools
 from tests.races.rig import open_rig, text
 
 OPTIONS = {
@@ -30,8 +34,15 @@ OPTIONS = {
     "split_tokens": (128, [1]),
     "chunk_tokens": (512, [1]),
     "max_waits": (3, [0]),
+    "billing_header": ("drop", ["keep"]),
     "keys": ("shared", ["separate"]),
+    "max_hold_seconds": (300, [0]),
+    "host_kv_ratio": (11, [1]),
+    "block_events": ("all", ["restorable"]),
+    "adopt_store": (False, [True]),
 }
+"""Each option's default, and other values that it takes."""
+PUBLISHER = "--kv-events-config", '{"publisher": "zmq"}'
 _REASONS = "reason", "hit new_prompt not_checkpointed save_skipped evicted other_key"
 METRICS = {
     "slots": ("role", "free live reserved checkpoint"),
@@ -77,11 +88,27 @@ def test_the_flags_that_turn_the_cache_on(flags):
 
 def test_the_option_for_block_events_needs_a_publisher():
     flags = "--enable-gdn-cache", "--gdn-cache-block-events", "restorable"
-    assert Settings.from_environment().block_events == "all"
-    launch(*flags, "--kv-events-config", '{"publisher": "zmq"}')
-    assert Settings.from_environment().block_events == "restorable"
+    launch(*flags, *PUBLISHER)
     with pytest.raises(ValueError, match="restorable needs --kv-events-config"):
         launch(*flags)
+
+
+def flag_of(name):
+    return f"--gdn-cache-{name.replace('_', '-')}"
+
+
+def test_every_option_of_the_settings_is_listed_here():
+    assert {option.name for option in fields(Settings)} == OPTIONS.keys()
+
+
+def test_the_manual_has_the_options_that_are_listed_here_and_their_defaults():
+    page = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+    assert set(re.findall(r"--gdn-cache-[\w-]+", page)) == set(map(flag_of, OPTIONS))
+    rows = re.findall(r"^\| `(--gdn-cache-[\w-]+)` \| `?(\w+)`? \|", page, re.MULTILINE)
+    assert dict(rows) == {
+        flag_of(name): "off" if default is False else str(default)
+        for name, (default, _) in OPTIONS.items()
+    }
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -89,7 +116,8 @@ def test_each_option_as_a_default_a_flag_and_a_variable(name):
     default, others = OPTIONS[name]
     assert getattr(Settings.from_environment(), name) == default
     for value in others:
-        launch("--enable-gdn-cache", f"--gdn-cache-{name.replace('_', '-')}", str(value))
+        argument = [] if value is True else [str(value)]
+        launch("--enable-gdn-cache", *PUBLISHER, flag_of(name), *argument)
         assert getattr(Settings.from_environment(), name) == value
         os.environ[f"SGLANG_GDN_CACHE_{name.upper()}"] = str(default)
         assert getattr(Settings.from_environment(), name) == default
@@ -101,14 +129,14 @@ def test_a_requests_hints_and_a_replys_report():
         rig.ask(prompt, hints=[137, -100])
         for depth in 137, 300:
             req = rig.ask(prompt[:depth] + text(30, seed=depth))
-            report = rig.cache.request_meta_info(req)["gdn_cache"]
+            report = req.gdn.report_json()
             released = {"kv_matched": depth, "restored": depth, "reason": "hit"}
             assert report.items() >= released.items()
 
 
 def test_the_metrics_and_their_labels():
     registry, common = CollectorRegistry(), {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}
-    Metrics(common, registry)
+    Metrics(common, Pools(), registry)
     for name, label in METRICS.items():
         for labels in [{label[0]: value} for value in label[1].split()] if label else [{}]:
             value = registry.get_sample_value(f"sglang:gdn_cache_{name}", common | labels)

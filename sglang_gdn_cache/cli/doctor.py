@@ -20,11 +20,9 @@ from importlib import metadata
 
 from sglang_gdn_cache import cpu, engine
 from sglang_gdn_cache.cpu import budget
-from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine import version
 from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.seams import check as table
-from sglang_gdn_cache.engine.seams import version
-from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 
 _PACKAGE = "sglang-gdn-cache"
 _PLUGIN = "sglang_gdn_cache.plugin:register"
@@ -79,17 +77,11 @@ def _examine(launch: Sequence[str]) -> Iterator[Finding]:
     except Exception as error:
         yield _finding("version", "sglang", "", _cannot_import(error))
         return
-    problem = None
-    if not version.is_supported(found):
-        problem = (
-            f"{found} is installed, but {_PACKAGE} works only with {version.SUPPORTED} and its "
-            "post-releases."
-        )
-    yield _finding("version", "sglang", found, problem)
-    yield _finding("route", "patches/", "applied" if seams.patched() else "not applied")
+    problem = version.refusal()
+    yield _finding("version", "sglang", found, problem and f"{problem}.")
     broken = False
     # Each stage would only repeat the problems of the one before it.
-    for stage in (_seams, _modules, _plugin):
+    for stage in (_modules, _seams, _plugin):
         for finding in stage():
             broken |= finding.status is Status.PROBLEM
             yield finding
@@ -126,8 +118,11 @@ def _cannot_import(error: Exception) -> str:
 
 
 def _seams() -> Iterator[Finding]:
-    for target, signature in table.expected().items():
-        yield _finding("seam", target, signature, table.mismatch(target, signature))
+    from sglang_gdn_cache.engine import seams
+
+    yield _finding("route", "patches/", "applied" if version.is_patched() else "not applied")
+    for seam in seams.table():
+        yield _finding("seam", seam.target, f"{seam.use}: {seam.reason}", seams.mismatch(seam))
 
 
 def _modules() -> Iterator[Finding]:
@@ -135,11 +130,10 @@ def _modules() -> Iterator[Finding]:
     errors: dict[str, str] = {}
     modules = pkgutil.walk_packages(engine.__path__, f"{engine.__name__}.")
     for module in modules:
-        if seams.patched() or not module.name.endswith(".extension"):
-            try:
-                importlib.import_module(module.name)
-            except Exception as error:
-                errors.setdefault(repr(error), module.name)
+        try:
+            importlib.import_module(module.name)
+        except Exception as error:
+            errors.setdefault(repr(error), module.name)
     for text, name in errors.items():
         yield _finding("import", name, "", text)
     if not errors:
@@ -154,6 +148,8 @@ def _plugin() -> Iterator[Finding]:
         load_plugins,
         load_plugins_by_group,
     )
+
+    from sglang_gdn_cache.engine import seams
 
     if not metadata.entry_points(group=GENERAL_PLUGINS_GROUP, value=_PLUGIN):
         yield _finding("entry point", _PLUGIN, "", f"It is not registered. Reinstall {_PACKAGE}.")
@@ -239,7 +235,7 @@ def _modes(launch: Sequence[str]) -> Iterator[Finding]:
         yield _finding("launch", "flags", "supported")
 
 
-def _prefill(server_args: ServerArgs) -> Iterator[Finding]:
+def _prefill(server_args: Arguments) -> Iterator[Finding]:
     from sglang.srt.arg_groups.overrides import model_config_of
 
     from sglang_gdn_cache.engine.launch import prefill

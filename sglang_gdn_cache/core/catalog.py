@@ -6,10 +6,10 @@ from sglang_gdn_cache.core.eviction.victims import Victims
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.ports import Host, Tree
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reporting.evidence import Evidence, trace_of
+from sglang_gdn_cache.core.reporting.evidence import Evidence, signature_of
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
 from sglang_gdn_cache.core.reporting.stats import Stats
-from sglang_gdn_cache.core.request import Request, Save, Trace
+from sglang_gdn_cache.core.request import Request, Save, Signature
 from sglang_gdn_cache.core.slots import Ledger, Node, Slot, SlotId, StateError
 
 
@@ -17,7 +17,7 @@ class Entry(Struct, eq=False, gc=False):
     node: Node
     slot: Slot | None
     """None while the state is on the host alone."""
-    trace: Trace
+    signature: Signature
     below: Tier = Tier.HOST
     """The tier that it is in without a slot, or was last loaded from. What storage has brought
     to the host counts as storage's until it has been on the device."""
@@ -57,7 +57,7 @@ class Catalog:
         if entry is None or entry.slot is None or entry.slot.id != slot_id:
             raise StateError(f"request {request.name} matched a state that is not its node's")
         self._check_key(entry.slot, depth)
-        request.begins_with(entry.trace.prefix)
+        request.begins_with(entry.signature.prefix)
         return entry.slot
 
     def pin(self, slot: Slot) -> None:
@@ -88,13 +88,13 @@ class Catalog:
         if (entry := self.entries.get(node)) is not None:
             self._move(entry, slot)
         else:
-            self._enter(node, slot, save.trace or trace_of(request, depth))
+            self._enter(node, slot, save.signature or signature_of(request, depth))
             self._victims.added(request, node, depth, save.place)
 
     def fetched(self, request: Request, node: Node, depth: int) -> None:
         """Storage has brought the state after the request's first `depth` tokens to the host."""
         if node not in self.entries:
-            entry = self._enter(node, None, trace_of(request, depth))
+            entry = self._enter(node, None, signature_of(request, depth))
             self._victims.added(request, node, depth, Place.PROMPT)
             self._move(entry, None)
             entry.below = Tier.STORAGE
@@ -102,7 +102,7 @@ class Catalog:
     def loaded(self, node: Node, slot_id: SlotId) -> None:
         """The host is bringing a state back, into a slot of its own choosing."""
         entry = self.entries[node]
-        self._move(entry, self._ledger.adopt_loaded(slot_id, entry.trace.prefix.depth, node))
+        self._move(entry, self._ledger.adopt_loaded(slot_id, entry.signature.prefix.depth, node))
 
     def take_over(self, slot: Slot) -> None:
         """Take `slot`, the only evictable checkpoint, off its node and make it live."""
@@ -114,8 +114,8 @@ class Catalog:
             raise StateError("the tree kept a checkpoint that a request was admitted to take over")
         self._ledger.take_over(slot)
 
-    def freed(self, slot: Slot) -> None:
-        """The tree has let a checkpoint's slot go."""
+    def freed(self, slot: Slot) -> Node:
+        """Record that the tree has let a checkpoint's slot go, and return the node that had it."""
         assert slot.node is not None
         entry = self.entries[slot.node]
         if self._host is not None and self._host.has_state(entry.node):
@@ -126,6 +126,7 @@ class Catalog:
         self._stats.evictions += 1
         if entry is not self._taken_over:
             self._ledger.release(slot)
+        return entry.node
 
     def left_host(self, node: Node) -> None:
         if (entry := self.entries.get(node)) is not None and entry.slot is None:
@@ -140,9 +141,9 @@ class Catalog:
         entry.slot = None
         del self.entries[entry.node]
         self._note(entry.node)
-        self._by_prefix.pop(entry.trace.prefix, None)
+        self._by_prefix.pop(entry.signature.prefix, None)
         self._victims.removed(entry.node)
-        self._evidence.record(entry.trace, Reason.EVICTED, None if self._host is None else tier)
+        self._evidence.record(entry.signature, Reason.EVICTED, None if self._host is None else tier)
         self._stats.tier_evictions[tier] += 1
 
     def _check_key(self, slot: Slot, depth: int) -> None:
@@ -150,8 +151,10 @@ class Catalog:
         if not slot.warm or slot.depth != depth:
             raise StateError(f"a state of depth {slot.depth} was keyed by {depth} tokens")
 
-    def _enter(self, node: Node, slot: Slot | None, trace: Trace) -> Entry:
-        entry = self.entries[node] = self._by_prefix[trace.prefix] = Entry(node, slot, trace)
+    def _enter(self, node: Node, slot: Slot | None, signature: Signature) -> Entry:
+        entry = self.entries[node] = self._by_prefix[signature.prefix] = Entry(
+            node, slot, signature
+        )
         self._note(node)
         return entry
 

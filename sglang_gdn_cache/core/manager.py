@@ -1,110 +1,137 @@
-"""The cache's state, and a request's way through it: admit, compute, release."""
+"""The door into the core: all that the engine can ask of the cache, or tell it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 
 from sglang_gdn_cache.core.catalog import Catalog
-from sglang_gdn_cache.core.eviction import Policy
+from sglang_gdn_cache.core.config import Config
+from sglang_gdn_cache.core.eviction import POLICIES
 from sglang_gdn_cache.core.eviction.tiers import TieredVictims
-from sglang_gdn_cache.core.eviction.victims import Victims
+from sglang_gdn_cache.core.eviction.victims import Lacks, Victims
+from sglang_gdn_cache.core.overload.gate import Gate, capacity_of
+from sglang_gdn_cache.core.overload.holds import Holds, Verdict
 from sglang_gdn_cache.core.placement.admission import Admission
 from sglang_gdn_cache.core.placement.exact import Place, Placement
-from sglang_gdn_cache.core.ports import Allocator, Device, Host, Tree
+from sglang_gdn_cache.core.placement.grid import GridPlacement
+from sglang_gdn_cache.core.plan import Row
+from sglang_gdn_cache.core.ports import Allocator, Clock, Device, Events, Host, Tree
 from sglang_gdn_cache.core.reporting.evidence import Evidence
-from sglang_gdn_cache.core.reporting.reasons import Loss, Tier
-from sglang_gdn_cache.core.reporting.repeats import Repeats
-from sglang_gdn_cache.core.reporting.reports import Report, report
+from sglang_gdn_cache.core.reporting.repeats import InReply, Repeats
+from sglang_gdn_cache.core.reporting.reports import Reporter
 from sglang_gdn_cache.core.reporting.stats import Stats
-from sglang_gdn_cache.core.request import Phase, Request
+from sglang_gdn_cache.core.request import Match, Phase, Request
+from sglang_gdn_cache.core.routing.announcer import Announcer
 from sglang_gdn_cache.core.saves import Saves
-from sglang_gdn_cache.core.slots import Ledger, SlotId
+from sglang_gdn_cache.core.slots import Ledger, Node, Role, SlotId
 from sglang_gdn_cache.core.steps import Steps
 
 
 class Manager:
-    """It calls downward, and nothing in `core/` calls it. `steps` takes each batch."""
+    """The manager builds the parts of the core, and passes each event to those that it concerns.
+
+    The engine calls its methods and never reads its attributes. Nothing in `core/` calls it.
+    """
+
+    ledger: Ledger
+    _taken_version: object
 
     def __init__(
         self,
+        config: Config,
         tree: Tree,
         allocator: Allocator,
         device: Device,
-        placement: Placement,
-        new_policy: Callable[[float], Policy],
-        max_waits: int,
-        draft_tokens: int = 0,
+        clock: Clock,
         host: Host | None = None,
+        events: Events | None = None,
+        in_reply: InReply | None = None,
     ) -> None:
-        self._tree, self._allocator, self._device, self._host = tree, allocator, device, host
-        self._max_waits, self._draft_tokens = max_waits, draft_tokens
-        self.policy = new_policy(allocator.state_tokens)
-        self.placement = placement
+        """The pools must be empty. Without `in_reply`, prompts are not searched for repetition."""
+        self._config, self._tree, self._allocator = config, tree, allocator
+        self._device, self._host, self._events = device, host, events
         self.stats = Stats()
-        self.repeats: Repeats | None = None
-        """A server sets it. A replay's tokens are made up, and repeat nothing."""
+        self.placement = (GridPlacement if config.cuts else Placement).of(config)
+        self.repeats = None if in_reply is None else Repeats(in_reply)
+        self.gate = Gate(capacity_of(allocator, host), config.max_hold)
+        self.holds = Holds(self.gate, clock, self.stats, config)
+        self.policy = POLICIES[config.eviction](allocator.state_tokens)
+        self.policy.protects, self.policy.rations = self.gate.protects, self.gate.is_holding
+        if host is not None:
+            self.policy.host_state_tokens = host.tokens / host.slots
         self._start_empty(steps_so_far=0)
 
-    def flush(self) -> None:
-        """The tree and the pool have been emptied, while no request ran."""
-        self.policy.clear()
-        self._start_empty(self.steps.count)
-        if self.repeats is not None:
-            self.repeats.clear()
+    # A request in the queue.
 
-    def weights_changed(self, running: Iterable[Request]) -> None:
-        """No later request will match what is cached, and the `running` ones mix two models."""
-        for request in running:
-            request.may_save = False
-            self.saves.cancel(request)
-        self.admission.leaders.clear()
-        if self.repeats is not None:
-            self.repeats.clear()
-        if isinstance(self.victims, TieredVictims):
-            self.victims.discard_all()
-        else:
-            self.victims.evict(lambda: (True, True))
+    def begin_pass(self, waiting: int) -> bool:
+        """Begin a pass over `waiting` requests. False if it would only hold the same ones again."""
+        return self.holds.begin_pass(waiting)
 
-    def explain(
-        self, request: Request, restored: int, loaded: bool = False, left_below: Loss | None = None
-    ) -> Report:
-        """Count a request's first admission, and say why it starts from `restored`.
+    def begin_match(self, request: Request) -> bool:
+        """Begin to match `request` in the tree. False if it is held, and may skip this match."""
+        return self.holds.begin_match(request)
 
-        If that is `loaded`, the state is on its way from the host. `left_below` is a deeper
-        checkpoint that a lower tier could not bring.
+    def screen(self, request: Request, hit: int, arrived: float) -> Verdict:
+        """Decide whether overload holds back `request`, of which `hit` tokens are cached."""
+        return self.holds.screen(request, hit, arrived)
+
+    def wait_for_prefill(self, request: Request, hit: int) -> bool:
+        """Have `request` wait for a prefill of a prefix that it shares. False if there is none."""
+        return self.admission.wait(request, hit)
+
+    def cut(self, request: Request, start: int, end: int) -> int | None:
+        """The depth at which a forward of `request` over [start, end) should stop early, if any."""
+        return self.admission.cut(request, start, end)
+
+    def has_borrowed_slots(self) -> bool:
+        """Whether a save or a restore will give a slot back within a step or two."""
+        return bool(self.saves.borrowed)
+
+    def has_standbys(self) -> bool:
+        """Whether a save in mid-reply has a slot that an admission may take away."""
+        return bool(self.saves.standbys)
+
+    def give_up_a_standby(self) -> bool:
+        """Free the slot of a save in mid-reply. False if there is none."""
+        return self.saves.give_up_a_standby()
+
+    # A request from its admission to its release.
+
+    def admit(self, request: Request, match: Match) -> None:
+        """Start `request` from its match, whose checkpoint it pins or takes over.
+
+        A first admission also teaches the eviction policy, and writes `request.report`.
         """
-        self.victims.admitted(request)
-        tier = self.catalog.entries[self._tree.node_of(request)].below if loaded else Tier.DEVICE
-        known = self.placement, self.evidence, self.repeats
-        return report(request, restored, tier, left_below, *known, self.stats)
-
-    def admit(
-        self, request: Request, restored: int, hit: SlotId | None, take_over: bool = False
-    ) -> None:
-        """Start `request` from depth `restored`. It pins the checkpoint `hit`, or takes it over.
-
-        With a depth and no hit, the host tier is filling the request's own slot.
-        """
-        request.begin(restored, self.admission.points(request, restored))
-        if hit is not None and take_over:
-            request.live = self.catalog.hit(request, restored, hit)
+        depth = match.depth
+        if not request.was_retracted:
+            self.victims.admitted(request)
+            self.reporter.report(request, match)
+        if depth:
+            self._tree.lock_only_kv(request)
+        request.begin(depth, self.admission.targets(request, depth))
+        if match.slot is not None and match.take_over:
+            request.live = self.catalog.hit(request, depth, match.slot)
             self.catalog.take_over(request.live)
-        elif hit is not None:
-            request.source = self.catalog.hit(request, restored, hit)
+        elif match.slot is not None:
+            request.source = self.catalog.hit(request, depth, match.slot)
             self.catalog.pin(request.source)
-        elif restored:
-            request.live = self.ledger.adopt_loaded(self._allocator.bound_to(request), restored)
+        elif depth:
+            request.live = self.ledger.adopt_loaded(self._allocator.adopt_bound(request), depth)
             self.stats.restores += 1
         if request.may_save:
             self.admission.leaders[request] = None
+        self.holds.started(request, depth)
 
     def computed(self, request: Request, up_to: int) -> None:
-        """The first `up_to` tokens of a request that goes on may enter the tree."""
+        """Publish the saves within the first `up_to` tokens of a request that goes on."""
         request.published_to = up_to
         if up_to >= request.prefill_end:
             self.admission.leaders.pop(request, None)
         self.saves.publish(request, min(up_to, request.prefill_end))
 
     def finished(self, request: Request, up_to: int, overran: bool = False) -> None:
-        """So may those of one that has ended. If it `overran`, its last state is not theirs."""
+        """Publish the first `up_to` tokens of a finished request, with its saves and last state.
+
+        If a verify ran past its end (`overran`), its live state is not that of those tokens.
+        """
         if not request.saves_reply:
             up_to = min(up_to, request.prompt_length)
         if request.may_save:
@@ -115,26 +142,129 @@ class Manager:
                 self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
             self.policy.answered()
 
-    def release(self, request: Request) -> None:
-        """`request` has finished, or was aborted or retracted."""
+    def release(self, request: Request, length: int | None = None) -> None:
+        """Give back the slots of a request that has finished, or was aborted or retracted.
+
+        `length` counts the prompt and the reply of one that was answered.
+        """
         self.admission.leaders.pop(request, None)
         if request.phase is not Phase.WAITING:
             self.steps.release(request)
+        self.holds.left(request, length)
 
-    def freed(self, slot_id: SlotId) -> None:
-        """The tree has let the state in `slot_id` go."""
-        self.catalog.freed(self.ledger.slots[slot_id])
+    # A step: `prefill` or `decode`, then `launched`, `before_result` and `processed`.
+
+    def prefill(self, rows: Sequence[Row]) -> None:
+        """Reserve the saves of a prefill, and queue its restores on the device."""
+        self.steps.prefill(rows)
+
+    def decode(self, requests: Sequence[Request]) -> None:
+        """Reserve the saves of a decode or a verify, and queue its copies on the device."""
+        self.steps.decode(requests)
+
+    def launched(self, is_decode: bool) -> None:
+        """Freeze the slots that the launched step promotes. A decode leaves time for upkeep."""
+        self.steps.launched()
+        if is_decode:
+            self.policy.tend()
+
+    def before_result(self) -> None:
+        """Note how deep the verified requests are, before SGLang adds the oldest step's tokens."""
+        self.steps.before_result()
+
+    def processed(self) -> None:
+        """End the pins of the oldest step, whose result SGLang has processed."""
+        self.steps.processed()
+        self.holds.end_prefills(self._device.known_depth)
+
+    # The tree.
+
+    def evict(self, lacks: Lacks) -> bool:
+        """Evict until neither KV nor a slot is lacking. False if the policy runs out of victims."""
+        return self.victims.evict(lacks)
+
+    def freed(self, slot: SlotId) -> Node:
+        """Record that the tree has let the state in `slot` go, and return the node that had it."""
+        return self.catalog.freed(self.ledger.slots[slot])
+
+    def unlocked(self, node: Node) -> None:
+        """Record that a lock on `node` is ending, so that the node may become a victim."""
+        self.victims.unlocked(node)
+
+    def leaf_left(self, node: Node, parent: Node) -> None:
+        """Record that SGLang has evicted a leaf of its own choosing."""
+        self.victims.leaf_left(node, parent)
+
+    def flush(self) -> None:
+        """Forget every checkpoint, since the tree and the pools were emptied while nothing ran."""
+        self.policy.clear()
+        self.gate.flush()
+        self._start_empty(self.steps.count)
+        if self.repeats is not None:
+            self.repeats.clear()
+
+    def weights_changed(self, running: Iterable[Request]) -> None:
+        """Evict all that can leave, and stop the saves of the `running`, which mix two models."""
+        for request in running:
+            request.may_save = False
+            self.saves.cancel(request)
+        self.admission.leaders.clear()
+        if self.repeats is not None:
+            self.repeats.clear()
+        self.victims.discard_all()
+
+    # The host tier and storage.
+
+    def free_host(self, tokens: int, slots: int) -> None:
+        """Evict from the host until this much of it is free, or nothing more can leave."""
+        assert isinstance(self.victims, TieredVictims)
+        self.victims.free_host(tokens, slots)
+
+    def fetched(self, request: Request, node: Node, depth: int) -> None:
+        """Record that storage has brought a state on the path of `request` to the host."""
+        self.catalog.fetched(request, node, depth)
+
+    def loaded(self, node: Node, slot: SlotId) -> None:
+        """Record that the host is bringing the state of `node` back into `slot`."""
+        self.catalog.loaded(node, slot)
+
+    def left_host(self, node: Node) -> None:
+        """Record that the host no longer has a state for `node`."""
+        self.catalog.left_host(node)
+
+    # Observers.
+
+    def announce(self) -> None:
+        """Tell the `Events` port how the checkpoints have changed since the last call."""
+        if self.announcer is not None:
+            self.announcer.announce()
+
+    def take_stats(self) -> Stats | None:
+        """The counts, or None if no slot's role and no hold has changed since the last call."""
+        version = self.ledger.changes, self.stats.held_back, self.stats.held_back_seconds
+        is_new, self._taken_version = version != self._taken_version, version
+        return self.stats if is_new else None
+
+    def slots_in(self, role: Role) -> int:
+        """How many slots have `role`. The core does not count the free ones."""
+        return self.ledger.held[role]
 
     def _start_empty(self, steps_so_far: int) -> None:
-        tree, allocator, host = self._tree, self._allocator, self._host
+        """Build the parts that a flush replaces. The others keep what they have learned."""
+        tree, allocator, host, config = self._tree, self._allocator, self._host, self._config
+        stats, placement, evidence = self.stats, self.placement, Evidence()
+        self._taken_version = None
         self.ledger = Ledger(allocator.give_back)
-        self.evidence = Evidence()
-        choosing = tree, allocator, self.policy, self.placement.page
+        choosing = tree, allocator, self.policy, placement.page
         self.victims = Victims(*choosing) if host is None else TieredVictims(*choosing, host)
-        self.catalog = Catalog(tree, self.ledger, self.victims, self.evidence, self.stats, host)
-        self.admission = Admission(self.placement, self._max_waits)
+        self.catalog = Catalog(tree, self.ledger, self.victims, evidence, stats, host)
+        self.reporter = Reporter(tree, self.catalog, placement, evidence, self.repeats, stats)
+        self.admission = Admission(placement, config.max_waits)
         below = allocator, self._device, self.ledger, self.catalog
-        self.saves = Saves(*below, self.victims, self.evidence, self.stats)
+        self.saves = Saves(*below, self.victims, evidence, stats)
         self.steps = Steps(
-            tree, *below, self.saves, self.stats, self.placement, self._draft_tokens, steps_so_far
+            tree, *below, self.saves, stats, placement, config.draft_tokens, steps_so_far
         )
+        self.announcer = None
+        if self._events is not None:
+            self.announcer = Announcer(self.catalog, self._events, config.restorable_blocks)

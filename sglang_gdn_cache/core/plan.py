@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Point a request at the cold slot `live`, and restore `source` into it, or else zeros."""
+    """Target a request at the cold slot `live`, and restore `source` into it, or else zeros."""
 
     request: Request
     live: SlotId
@@ -38,7 +38,7 @@ class Copy(NamedTuple):
     slot: SlotId
 
 
-class Offer(NamedTuple):
+class VerifySlot(NamedTuple):
     """A slot for the state at the boundary that a request's verify may cross."""
 
     request: Request
@@ -55,7 +55,7 @@ class Plan:
     """The last step that may write one of their live slots, on behalf of an earlier owner."""
     snapshots: tuple[Snapshot, ...] = ()
     copies: tuple[Copy, ...] = ()
-    offers: tuple[Offer, ...] = ()
+    verify_slots: tuple[VerifySlot, ...] = ()
 
 
 def needs_fill(live: Slot, source: Slot | None, depth: int | None) -> bool:

@@ -1,8 +1,10 @@
 """What the core asks of the outside. `engine/scheduler/` answers for SGLang."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from sglang_gdn_cache.core.plan import Plan
+from sglang_gdn_cache.core.reporting.reasons import Tier
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Node, SlotId
 
@@ -21,6 +23,9 @@ class Tree(Protocol):
 
     def insert_kv(self, request: Request, depth: int) -> None:
         """Insert those of the first `depth` tokens that are not on the tree, with no state."""
+
+    def lock_only_kv(self, request: Request) -> None:
+        """Narrow the lock that `request` has on its match to the KV. Only a pin keeps a state."""
 
     def lock(self, node: Node) -> None:
         """Keep the state of `node` from eviction, until `unlock`."""
@@ -51,11 +56,18 @@ class Tree(Protocol):
 class Host(Protocol):
     """The tree's lower tier, with a pool for KV and one for states.
 
-    It reports each state that it lets go to `Catalog.left_host`.
+    It reports each state that it lets go to `Manager.left_host`.
     """
 
     @property
     def tokens(self) -> int: ...
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def agreed_tokens(self) -> int:
+        """The first rank's `tokens`."""
 
     @property
     def free_tokens(self) -> int: ...
@@ -117,6 +129,14 @@ class Allocator(Protocol):
     """The pool of state slots."""
 
     @property
+    def size(self) -> int:
+        """How many slots the pool has."""
+
+    @property
+    def kv_tokens(self) -> int:
+        """How many tokens of KV the device holds."""
+
+    @property
     def shares_memory(self) -> bool:
         """Whether KV takes room that slots could have."""
 
@@ -129,8 +149,8 @@ class Allocator(Protocol):
     def take(self) -> SlotId | None:
         """A free slot, or else that of an evicted checkpoint. It never waits for the device."""
 
-    def bound_to(self, request: Request) -> SlotId:
-        """The slot that came with the request's place in the batch."""
+    def adopt_bound(self, request: Request) -> SlotId:
+        """Give an id to the slot that SGLang allocated with the request's place in the batch."""
 
     def give_back(self, slot: SlotId) -> None: ...
 
@@ -153,3 +173,48 @@ class Device(Protocol):
 
     def known_depth(self, request: Request) -> int:
         """The depth of `request` by the results processed so far."""
+
+
+class Clock(Protocol):
+    """The first rank's time, in seconds. Every rank must make the same calls in the same order."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the first rank, which writes the log for all."""
+
+    @property
+    def last(self) -> float:
+        """The latest result of `now`, which one rank may look at alone."""
+
+    def now(self) -> float: ...
+
+    def agree(self, seconds: float) -> float:
+        """The first rank's value of a time that each rank has measured for itself."""
+
+
+class Block(NamedTuple):
+    """A page of KV, as the event stream knows it."""
+
+    hash: int
+    event: object
+    """SGLang's event for the page, which the core only hands back."""
+
+
+class Events(Protocol):
+    """The KV event stream, which names a checkpoint by the hash of its last block."""
+
+    def last_block(self, node: Node, is_plain: bool) -> int:
+        """The hash of the last block of `node`, whose path `is_plain` if it has no salt or key."""
+
+    def path(self, node: Node) -> list[Node]:
+        """The nodes from the root down to `node`."""
+
+    def blocks(self, nodes: Sequence[Node]) -> list[Block]: ...
+
+    def checkpoint_stored(self, block: int, tier: Tier) -> None: ...
+
+    def checkpoint_removed(self, block: int, tier: Tier) -> None: ...
+
+    def blocks_stored(self, blocks: Sequence[Block], tier: Tier) -> None: ...
+
+    def blocks_removed(self, hashes: list[int], tier: Tier) -> None: ...

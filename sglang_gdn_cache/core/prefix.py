@@ -13,6 +13,8 @@ from msgspec import Struct
 Namespace = tuple[str | None, str | None]
 """What keeps equal tokens apart in the tree: the LoRA id (in the extra key) and the salt."""
 
+WINDOW = 64
+"""How many tokens stand for a prefix where reading all of them would take too long."""
 _LONGEST_NAME = 64
 
 

@@ -1,31 +1,54 @@
-"""All that the cache knows of a request."""
+"""The one record that the cache keeps of a request, from its first match until it is gone."""
 
+import math
 import zlib
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from sglang_gdn_cache.core.eviction import Visit
-from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Point
-from sglang_gdn_cache.core.prefix import Namespace, Prefix, fingerprint
-from sglang_gdn_cache.core.slots import Slot
+from sglang_gdn_cache.core.overload.contexts import Context
+from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Target
+from sglang_gdn_cache.core.prefix import WINDOW, Namespace, Prefix, fingerprint, short_name
+from sglang_gdn_cache.core.reporting.reasons import Loss, Report
+from sglang_gdn_cache.core.slots import Node, Slot, SlotId
 
 
 class Phase(Enum):
     WAITING = auto()
-    """In the queue, for the first time or after a retraction. It holds no slot."""
+    """In the queue, for the first time or after a retraction. The request holds no slot."""
     PREFILLING = auto()
     DECODING = auto()
 
 
-class Trace(Struct, frozen=True, gc=False):
-    """What is needed to recognise a prefix once its tokens are gone. See `misses.py`."""
+class Match(NamedTuple):
+    """What SGLang has found and locked for a request that it admits."""
+
+    depth: int
+    slot: SlotId | None = None
+    """The checkpoint at `depth`. None at a depth above 0 if the host is loading the state."""
+    take_over: bool = False
+    """Whether the request is to run in that very slot, since there is no other."""
+    on_host: Node | None = None
+    """The node at which the request's latest match on the host ended."""
+    failed_fetch: Loss | None = None
+    """A deeper checkpoint that storage had, but could not bring."""
+
+
+class Signature(Struct, frozen=True, gc=False):
+    """What is needed to recognise a prefix once its tokens are gone. See `evidence.py`."""
 
     prefix: Prefix
     shelf: int
     ending: int
+
+
+class Endings(Struct, eq=False, gc=False):
+    """The names of a request's claims for the next turn, which needs only one of them."""
+
+    names: tuple[int, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -34,52 +57,80 @@ class Save:
 
     slot: Slot
     place: Place
-    trace: Trace | None = None
+    signature: Signature | None = None
     """None in decode, where the host learns the tokens only with the result."""
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    # What was asked for.
+    """The engine writes the first group of fields. The others belong to the core."""
+
+    # What the engine knows of the request.
     name: str
     tokens: array
     """The prompt, and then the reply as far as the host has caught up with it."""
     prompt_length: int
-    namespace: Namespace = (None, None)
     is_salted: bool = False
     """Whether the client sent a `cache_salt`, so that all in its namespace is its own."""
     adapter: str | None = None
+    priority: int = 0
+    """Higher is more urgent."""
     last_depth: int = 0
-    """Its depth if it runs to its length limit; the last token is never fed back."""
+    """The request's depth if it runs to its length limit; the last token is never fed back."""
     will_continue: bool = False
     """Whether the next prompt is known to hold all of this reply, as in a streaming session."""
     may_save: bool = True
-    """False if its token ids alone do not determine its state."""
+    """False if the request's token ids alone do not determine its state."""
     saves_reply: bool = True
-    hints: tuple[int, ...] = ()
     ttls: dict[int, int] = field(default_factory=dict)
-    """The seconds for which each hint's checkpoint is wanted."""
+    """For each depth that a hint names, the seconds for which its checkpoint is wanted."""
+    hints: tuple[int, ...] = ()
+    """The keys of `ttls`, in rising order."""
     logprobs_from: int | None = None
-    """Where its prompt's logprobs start. It can reuse nothing past that."""
+    """Where the prompt's logprobs start. Nothing past that can be reused."""
     boundaries: Boundaries = field(default_factory=Boundaries)
-
-    # What was learned while it waited.
     kv_matched: int = 0
     match_limit: int = 0
-    """The most that it may reuse."""
+    """The most tokens that the request may reuse."""
+    was_retracted: bool = False
+
+    # Set by `enter`.
+    namespace: Namespace = (None, None)
+    seed: int = zlib.crc32(repr((None, None)).encode())
+    """The namespace as a number, which keeps its fingerprints apart from those of others."""
+
+    # Its wait for another request's prefill.
     shared: int = 0
-    """Tokens in common with a request that it waited for, or that waits for it."""
+    """Tokens in common with a request that this one waited for, or that waits for this one."""
     waited_for: list[str] = field(default_factory=list)
+
+    # Its wait in overload.
+    context: Context | None = None
+    """The gate's record of the conversation, which outlives the request and its tokens."""
+    held_since: float = 0.0
+    held_seconds: float | None = None
+    held_hit: int = 0
+    """The tokens that were cached at `matched_at`, when the held request was last matched."""
+    matched_at: float = -math.inf
+    match_skipped: bool = False
+
+    # What the eviction policy learned at its admission.
+    turn: int = 0
+    """How many earlier requests this one continues."""
+    resumed: int = 0
+    """The depth at which the request would restore if nothing were ever evicted."""
+    tick: int = 0
+    endings: Endings = field(default_factory=Endings)
 
     # Its stay in the batch. A retracted request starts another.
     phase: Phase = Phase.WAITING
     prefill_end: int = 0
-    points: list[Point] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
     restored: int = 0
     saved: int = 0
-    """The depth of the deepest checkpoint on its path, pending ones included."""
+    """The depth of the deepest checkpoint on the request's path, pending ones included."""
     saved_for_hints: int = 0
-    """The depth of the deepest checkpoint that it has published, up to its last hint."""
+    """The depth of the deepest checkpoint that the request has saved, up to its last hint."""
     launched_to: int = 0
     published_to: int = 0
     live: Slot | None = None
@@ -87,28 +138,47 @@ class Request:
     """The pinned slot that `live` is to be restored from."""
     pending: list[Save] = field(default_factory=list)
 
-    _visit: Visit | None = None
+    report: Report | None = None
+    _is_reported: bool = False
     _digests: dict[int, int] = field(default_factory=lambda: {0: 0})
 
-    @property
-    def visit(self) -> Visit:
-        """The request as the eviction policy sees it."""
-        if self._visit is None:
-            seed = zlib.crc32(repr(self.namespace).encode())
-            self._visit = Visit(self.tokens, self.prompt_length, seed)
-        self._visit.tokens = self.tokens
-        return self._visit
+    def enter(self, extra_key: str | None, salt: str | None) -> None:
+        """Put the request in the namespace that these two name in the tree."""
+        self.namespace = short_name(extra_key), short_name(salt)
+        self.seed = zlib.crc32(repr(self.namespace).encode())
 
-    def begin(self, restored: int, points: list[Point]) -> None:
-        self.phase, self.prefill_end, self.points = Phase.PREFILLING, len(self.tokens), points
+    def report_json(self) -> dict[str, object]:
+        """The `gdn_cache` object of the request's reply. The request must have been admitted."""
+        assert self.report is not None
+        fields = self.report.as_json()
+        if self.held_seconds is not None:
+            fields["held_seconds"] = round(self.held_seconds, 3)
+        if self.saved_for_hints:
+            fields["saved"] = self.saved_for_hints
+        return fields
+
+    def take_report(self) -> dict[str, object] | None:
+        """Return `report_json` on the first call after the admission, and None on any other."""
+        if self._is_reported or self.report is None:
+            return None
+        self._is_reported = True
+        return self.report_json()
+
+    def begin(self, restored: int, targets: list[Target]) -> None:
+        """Start a stay in the batch from depth `restored`, with saves wanted at `targets`."""
+        self.phase, self.prefill_end, self.targets = Phase.PREFILLING, len(self.tokens), targets
         self.restored = self.saved = self.launched_to = self.published_to = restored
 
     def prefix(self, depth: int) -> Prefix:
-        """Its first `depth` tokens. Each token is read once, however many prefixes are named."""
+        """Name the first `depth` tokens. Each is read once, however many prefixes are named."""
         start = max(known for known in self._digests if known <= depth)
         digest = self._digests[depth] = fingerprint(self.tokens, start, depth, self._digests[start])
         return Prefix(self.namespace, depth, digest)
 
     def begins_with(self, prefix: Prefix) -> None:
-        """The tree has matched `prefix`, so its tokens need not be read again."""
+        """Record that the tree has matched `prefix`, whose tokens then need not be read again."""
         self._digests[prefix.depth] = prefix.digest
+
+    def fingerprint(self, depth: int) -> int:
+        """Name a prefix by its depth and last tokens. A collision only blurs the statistics."""
+        return fingerprint(self.tokens, depth - WINDOW if depth > WINDOW else 0, depth, self.seed)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.eviction.victims import Victims
-from sglang_gdn_cache.core.placement.exact import Place, Point
+from sglang_gdn_cache.core.placement.exact import Place, Target
 from sglang_gdn_cache.core.ports import Allocator, Device
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reporting.evidence import Evidence, trace_of
+from sglang_gdn_cache.core.reporting.evidence import Evidence, signature_of
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
 from sglang_gdn_cache.core.reporting.stats import Stats
-from sglang_gdn_cache.core.request import Request, Save, Trace
+from sglang_gdn_cache.core.request import Request, Save, Signature
 from sglang_gdn_cache.core.slots import Ledger, Role
 
 
@@ -37,31 +37,34 @@ class Saves:
         """Slots that a save or a restore will give back within a step or two."""
         return self.ledger.held[Role.RESERVED] + self.ledger.pinned - len(self.standbys)
 
-    def reserve(self, request: Request, point: Point) -> Save | None:
-        """Borrow a slot for the state at `point`, unless the save is to be skipped."""
-        if point.depth > request.prompt_length and not request.saves_reply:
+    def reserve(self, request: Request, target: Target) -> Save | None:
+        """Borrow a slot for the state at `target`, unless the save is to be skipped."""
+        if target.depth > request.prompt_length and not request.saves_reply:
             return None
-        in_prompt = point.depth <= request.prefill_end
-        trace = trace_of(request, point.depth) if in_prompt else None
-        if trace and (self.catalog.has(trace.prefix) or trace.prefix in self._under_way):
-            request.saved = point.depth
-            return self._skip(Skip.EXISTS if self.catalog.has(trace.prefix) else Skip.DUPLICATE)
-        if self.victims.is_extra(request, point.place) or not self.victims.worth_saving(
-            request, point.depth, point.place
+        in_prompt = target.depth <= request.prefill_end
+        signature = signature_of(request, target.depth) if in_prompt else None
+        if signature and (
+            self.catalog.has(signature.prefix) or signature.prefix in self._under_way
         ):
-            return self._skip(Skip.NOT_WORTH_IT, trace)
+            request.saved = target.depth
+            return self._skip(Skip.EXISTS if self.catalog.has(signature.prefix) else Skip.DUPLICATE)
+        if self.victims.is_extra(request, target.place):
+            return self._skip(Skip.NOT_WORTH_IT, signature)
+        score = self.victims.propose(request, target.depth, target.place)
+        if score is not None and not self.victims.is_worth_a_slot(request, target.place, score):
+            return self._skip(Skip.NOT_WORTH_IT, signature)
         slot_id = self.allocator.take()
         if slot_id is None and in_prompt and self.give_up_a_standby():
             slot_id = self.allocator.take()
         if slot_id is None:
-            return self._skip(Skip.NO_SLOT, trace)
-        save = Save(self.ledger.adopt(slot_id, Role.RESERVED), point.place, trace)
+            return self._skip(Skip.NO_SLOT, signature)
+        save = Save(self.ledger.adopt(slot_id, Role.RESERVED), target.place, signature)
         request.pending.append(save)
-        request.saved = point.depth
-        if request.hints and request.saved_for_hints < point.depth <= request.hints[-1]:
-            request.saved_for_hints = point.depth
-        if trace:
-            self._under_way.add(trace.prefix)
+        request.saved = target.depth
+        if request.hints and request.saved_for_hints < target.depth <= request.hints[-1]:
+            request.saved_for_hints = target.depth
+        if signature:
+            self._under_way.add(signature.prefix)
         return save
 
     def stand_by(self, request: Request, save: Save) -> None:
@@ -93,7 +96,7 @@ class Saves:
             return
         live, request.live = request.live, None
         assert live is not None
-        self.victims.worth_saving(request, depth, Place.REPLY)
+        self.victims.propose(request, depth, Place.REPLY)
         self.ledger.freeze(live, None)
         self._publish(request, Save(live, Place.REPLY), depth)
 
@@ -112,13 +115,13 @@ class Saves:
 
     def _forget(self, request: Request, save: Save) -> None:
         request.pending.remove(save)
-        if save.trace is not None:
-            self._under_way.discard(save.trace.prefix)
+        if save.signature is not None:
+            self._under_way.discard(save.signature.prefix)
         if self.standbys.get(request) is save:
             del self.standbys[request]
 
-    def _skip(self, cause: Skip, trace: Trace | None = None) -> Save | None:
+    def _skip(self, cause: Skip, signature: Signature | None = None) -> Save | None:
         self.stats.skips[cause] += 1
-        if trace is not None:
-            self.evidence.record(trace, Reason.SAVE_SKIPPED)
+        if signature is not None:
+            self.evidence.record(signature, Reason.SAVE_SKIPPED)
         return None

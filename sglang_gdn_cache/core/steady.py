@@ -8,7 +8,7 @@ from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Ledger
 
 
-class Coasting:
+class SteadyRows:
     """A coasting slot's `depth` and `writer` lag. `settle` its request before reading them."""
 
     def __init__(self, ledger: Ledger) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sglang_gdn_cache.core.catalog import Catalog
-from sglang_gdn_cache.core.placement.exact import Place, Placement, Point
-from sglang_gdn_cache.core.plan import Copy, Fill, Offer, Plan, Row, Snapshot, needs_fill
+from sglang_gdn_cache.core.placement.exact import Place, Placement, Target
+from sglang_gdn_cache.core.plan import Copy, Fill, Plan, Row, Snapshot, VerifySlot, needs_fill
 from sglang_gdn_cache.core.ports import Allocator, Device, Tree
 from sglang_gdn_cache.core.reporting.reasons import Skip
 from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Phase, Request, Save
 from sglang_gdn_cache.core.saves import Saves
 from sglang_gdn_cache.core.slots import Ledger, Role, Slot, StateError
-from sglang_gdn_cache.core.steady import Coasting
+from sglang_gdn_cache.core.steady import SteadyRows
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class _Step:
     copies: list[Copy] = field(default_factory=list)
     promotions: list[tuple[Request, Slot]] = field(default_factory=list)
     """Each promoted request, with its replacement slot."""
-    offers: dict[Request, Save] = field(default_factory=dict)
+    verify_saves: dict[Request, Save] = field(default_factory=dict)
     depths_before: dict[Request, int] = field(default_factory=dict)
     """Where a verify began, which the host learns only from the result before it."""
 
@@ -55,7 +55,7 @@ class Steps:
 
     def __post_init__(self) -> None:
         self.unprocessed: deque[_Step] = deque()
-        self._coasting = Coasting(self.ledger)
+        self._steady = SteadyRows(self.ledger)
 
     def prefill(self, rows: Sequence[Row]) -> None:
         """Prepare a prefill, in which decoding requests may ride along."""
@@ -66,7 +66,7 @@ class Steps:
             elif self.draft_tokens:
                 self._verify_row(step, row.request)
             else:
-                self._coasting.settle(row.request)
+                self._steady.settle(row.request)
                 self._decode_row(step, row.request)
         self._run(step)
 
@@ -75,13 +75,13 @@ class Steps:
         if self.draft_tokens:
             self._plan_verify(step, requests)
         else:
-            for request in self._coasting.decode(requests, step.number):
-                self._coasting.add(request, wake_after=self._decode_row(step, request))
+            for request in self._steady.decode(requests, step.number):
+                self._steady.add(request, wake_after=self._decode_row(step, request))
         self._run(step)
 
     def jump(self, request: Request, decodes: int) -> None:
         """For a replay: `request` has decoded this many tokens, at none of which it saves."""
-        self._coasting.settle(request)
+        self._steady.settle(request)
         live = request.live
         assert live is not None and live.depth is not None
         self.ledger.write(live, live.depth + decodes, live.writer)
@@ -97,7 +97,7 @@ class Steps:
 
     def before_result(self) -> None:
         step = self.unprocessed[0]
-        for request, save in step.offers.items():
+        for request, save in step.verify_saves.items():
             if save in request.pending:
                 step.depths_before[request] = self.device.known_depth(request)
 
@@ -106,17 +106,17 @@ class Steps:
         self.device.processed(step.number)
         for source in step.sources:
             self.catalog.unpin(source)
-        for request in list(step.offers):
-            if save := self._settle_offer(step, request):
+        for request in list(step.verify_saves):
+            if save := self._settle_verify_save(step, request):
                 self.saves.stand_by(request, save)
         self.unprocessed.popleft()
 
     def finish(self, request: Request, depth: int, overran: bool) -> None:
         """Publish all that a request has saved, and its last state if that is at `depth`."""
-        self._coasting.settle(request)
+        self._steady.settle(request)
         live = request.live
         if self.unprocessed and (step := self.unprocessed[0]).verifies:
-            self._settle_offer(step, request)
+            self._settle_verify_save(step, request)
             if live is not None and live.warm and live.writer == step.number:
                 self.ledger.learn_depth(live, self.device.known_depth(request))
         self.saves.publish(request, depth)
@@ -129,7 +129,7 @@ class Steps:
 
     def release(self, request: Request) -> None:
         """Give back every slot of a request that leaves the batch."""
-        self._coasting.settle(request)
+        self._steady.settle(request)
         self.saves.cancel(request)
         if request.source is not None:
             self.catalog.unpin(request.source)
@@ -144,7 +144,7 @@ class Steps:
 
     def _run(self, step: _Step) -> None:
         """Comes last, since an allocation may move slots and a fence delays what follows it."""
-        if step.fills or step.snapshots or step.copies or step.offers:
+        if step.fills or step.snapshots or step.copies or step.verify_saves:
             plan = Plan(
                 step.number,
                 tuple(step.fills),
@@ -152,25 +152,29 @@ class Steps:
                 step.destination_writer,
                 tuple(step.snapshots),
                 tuple(step.copies),
-                tuple(Offer(request, save.slot.id) for request, save in step.offers.items()),
+                tuple(
+                    VerifySlot(request, save.slot.id) for request, save in step.verify_saves.items()
+                ),
             )
             self.device.run(plan)
 
     def _prefill_row(self, step: _Step, position: int, row: Row) -> None:
         request, start, end = row
         if request.live is None:
-            request.live = self.ledger.adopt(self.allocator.bound_to(request), Role.LIVE)
+            request.live = self.ledger.adopt(self.allocator.adopt_bound(request), Role.LIVE)
         self._advance(step, request, start, end)
         request.launched_to = end
         if not (more := end < request.prefill_end):
             request.phase = Phase.DECODING
         if not request.may_save:
             return
-        snapshots, promotion = self.placement.saves(request.points, start, end, request.saved, more)
-        for point in snapshots:
-            if save := self.saves.reserve(request, point):
-                self.ledger.write(save.slot, point.depth, step.number)
-                step.snapshots.append(Snapshot(position, point.depth, save.slot.id))
+        snapshots, promotion = self.placement.saves(
+            request.targets, start, end, request.saved, more
+        )
+        for target in snapshots:
+            if save := self.saves.reserve(request, target):
+                self.ledger.write(save.slot, target.depth, step.number)
+                step.snapshots.append(Snapshot(position, target.depth, save.slot.id))
         if promotion is None or not (more or end < request.last_depth):
             return
         if end % self.placement.page:
@@ -183,29 +187,29 @@ class Steps:
         """Returns in how many decodes the row next needs something, if it ever will."""
         depth = self.device.decode_depth(request)
         self._advance(step, request, depth - 1, depth)
-        point = self.next_reply_save(request, depth - 1)
-        if point is not None and point.depth == depth - 1:
-            self._copy(step, request, point)
-            point = self.next_reply_save(request, depth)
-        return None if point is None else point.depth + 1 - depth
+        target = self.next_reply_save(request, depth - 1)
+        if target is not None and target.depth == depth - 1:
+            self._copy(step, request, target)
+            target = self.next_reply_save(request, depth)
+        return None if target is None else target.depth + 1 - depth
 
-    def next_reply_save(self, request: Request, depth: int) -> Point | None:
+    def next_reply_save(self, request: Request, depth: int) -> Target | None:
         """The first save of a decoding request whose state is at `depth` or deeper."""
         if not request.may_save:
             return None
         start = max(depth, request.prefill_end + 1)
-        return self.placement.reply_point(start, request.last_depth, request.will_continue)
+        return self.placement.reply_target(start, request.last_depth, request.will_continue)
 
-    def _copy(self, step: _Step, request: Request, point: Point) -> None:
-        save = self.saves.standbys.get(request) if point.place is Place.DECODE else None
+    def _copy(self, step: _Step, request: Request, target: Target) -> None:
+        save = self.saves.standbys.get(request) if target.place is Place.DECODE else None
         if save is None:
             self.tree.catch_up(request)
-            if (save := self.saves.reserve(request, point)) is None:
+            if (save := self.saves.reserve(request, target)) is None:
                 return
-            if point.place is Place.DECODE:
+            if target.place is Place.DECODE:
                 self.saves.stand_by(request, save)
         assert request.live is not None
-        self.ledger.write(save.slot, point.depth, step.number)
+        self.ledger.write(save.slot, target.depth, step.number)
         step.copies.append(Copy(request.live.id, save.slot.id))
 
     def _plan_verify(self, step: _Step, requests: Sequence[Request]) -> None:
@@ -219,10 +223,10 @@ class Steps:
             if (
                 boundary > known
                 and request.may_save
-                and (save := self.saves.reserve(request, Point(boundary, Place.DECODE)))
+                and (save := self.saves.reserve(request, Target(boundary, Place.DECODE)))
             ):
                 self.ledger.write(save.slot, None, step.number)
-                step.offers[request] = save
+                step.verify_saves[request] = save
 
     def _verify_row(self, step: _Step, request: Request) -> None:
         assert request.live is not None
@@ -231,9 +235,9 @@ class Steps:
         else:
             self._advance(step, request, request.prefill_end, None)
 
-    def _settle_offer(self, step: _Step, request: Request) -> Save | None:
+    def _settle_verify_save(self, step: _Step, request: Request) -> Save | None:
         """Learn the depth of a verify's snapshot from its result; free it if none was taken."""
-        save = step.offers.pop(request, None)
+        save = step.verify_saves.pop(request, None)
         if save is None or save not in request.pending:
             return None
         if request not in step.depths_before:

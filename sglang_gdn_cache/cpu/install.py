@@ -3,6 +3,8 @@
 Each replaces a name in the module that calls it, so SGLang's kernels stay importable.
 """
 
+# mypy: disable-error-code="method-assign"
+
 import functools
 import importlib
 import sys

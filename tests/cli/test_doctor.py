@@ -15,7 +15,7 @@ from sglang_gdn_cache.cli import main
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.seams import check
+from sglang_gdn_cache.engine.version import is_patched
 
 pytestmark = pytest.mark.usefixtures("as_a_process_of_its_own")
 
@@ -28,9 +28,9 @@ def launch(model):
 def test_a_sound_installation_passes_with_every_seam_listed(doctor):
     found = doctor()
     assert found["problem"] == found["warning"] == {}
-    assert found["ok"].items() >= check.expected().items()
+    assert found["ok"].keys() >= {seam.target for seam in seams.table()}
     assert found["ok"]["sglang"] == sglang.__version__
-    assert found["ok"]["patches/"] == ("applied" if seams.patched() else "not applied")
+    assert found["ok"]["patches/"] == ("applied" if is_patched() else "not applied")
     assert found["ok"]["gdn_cache"].startswith("loads")
 
 
@@ -65,8 +65,8 @@ def test_on_another_release_it_lists_the_seams_that_moved(doctor, monkeypatch, l
     monkeypatch.setattr(PrefillAdder, "add_one_req", lambda self, req: None)
     found = doctor(*launch)
     version, seam = found["problem"].values()
-    assert version.startswith("1.1.0 is installed, but sglang-gdn-cache works only with 1.0.1")
-    assert seam.startswith("is (self, req), not (self, req, has_chunked_req")
+    assert "works with SGLang 1.0.1 and its post-releases, but 1.1.0 is installed" in version
+    assert seam.startswith("takes (req), not (req, has_chunked_req")
     assert found["warning"]["flags"].startswith("Not checked")
 
 
@@ -97,7 +97,6 @@ def test_a_plugin_that_sglang_is_told_to_skip_is_a_problem(doctor, monkeypatch):
     assert "SGLANG_PLUGINS" in doctor()["problem"]["gdn_cache"]
 
 
-@pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")
 def test_a_wrapper_that_something_replaced_is_a_problem(doctor, monkeypatch):
     seams.install()
     monkeypatch.setattr(Scheduler, "run_batch", Scheduler.run_batch.__wrapped__)

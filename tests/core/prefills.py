@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 def prefill(placement, prompt, chunk=1 << 20):
     """The forwards of a prefill that is granted every save."""
-    wanted, start, saved, steps = placement.points(prompt), prompt.restored, prompt.restored, []
+    wanted, start, saved, steps = placement.targets(prompt), prompt.restored, prompt.restored, []
     while start < prompt.length:
         end = min(start + chunk, prompt.length)
         end = placement.cut(wanted, start, end) or end
@@ -30,16 +30,16 @@ def prefill(placement, prompt, chunk=1 << 20):
     return steps
 
 
-def points(steps):
+def targets(steps):
     return [p for *_, (snapshots, promotion) in steps for p in (*snapshots, promotion) if p]
 
 
 def depths(steps):
-    return [point.depth for point in points(steps)]
+    return [target.depth for target in targets(steps)]
 
 
 @st.composite
-def cases(draw, kind, hinted=True, marked=True):
+def cases(draw, kind, hinted=True, starts=True):
     page, length = draw(PAGES), draw(st.integers(1, 300) | st.integers(1, 20_000))
     depth = st.integers(0, length - 1)
     restored = draw(st.just(0) | depth) // page * page
@@ -48,7 +48,7 @@ def cases(draw, kind, hinted=True, marked=True):
         length,
         restored,
         shared=max(restored, draw(st.just(0) | depth)),
-        boundaries=Boundaries(*marks) if marked and draw(st.booleans()) else Boundaries(),
+        boundaries=Boundaries(*marks) if starts and draw(st.booleans()) else Boundaries(),
         hints=tuple(sorted(draw(st.sets(st.integers(1, length), max_size=4 * hinted)))),
     )
     chunk = draw(st.sampled_from([256, 512, 768, 2048, 8192]))

@@ -3,15 +3,16 @@ from array import array
 
 import pytest
 
-from sglang_gdn_cache.core.eviction import POLICIES, Visit, reuse
+from sglang_gdn_cache.core.eviction import POLICIES, reuse
 from sglang_gdn_cache.core.placement.exact import Place
+from tests.core.world import record
 
 STATE_TOKENS = 1000
 every_policy = pytest.mark.parametrize("name", POLICIES)
 
 
 def visit(token, length):
-    return Visit(array("q", [token]) * length, length)
+    return record(array("q", [token]) * length, length)
 
 
 def save(policy, key, depth, parent=None, below=(), token=None):
@@ -87,7 +88,7 @@ def test_a_fork_within_the_first_tokens_looks_at_no_more():
 
 
 @every_policy
-def test_a_checkpoint_that_is_set_aside_is_not_offered_until_it_is_reconsidered(name):
+def test_a_checkpoint_that_is_set_aside_is_not_proposed_until_it_is_reconsidered(name):
     policy = POLICIES[name](STATE_TOKENS)
     save(policy, 1, 500)
     save(policy, 2, 500)
@@ -111,7 +112,7 @@ def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
         path = array("q", [t for _ in range(rng.randint(1, 8)) for t in [rng.randint(0, 1)] * 24])
         if path in paths.values():
             continue
-        parent, request = above(path), Visit(path, len(path))
+        parent, request = above(path), record(path, len(path))
         paths[key] = path
         below = [other for other in paths if above(paths[other]) == key]
         assert set(below) <= set(policy.maybe_below(request, len(path), parent))
@@ -122,7 +123,7 @@ def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
 
 
 @every_policy
-def test_a_checkpoint_that_may_not_leave_is_offered_again_later(name):
+def test_a_checkpoint_that_may_not_leave_is_proposed_again_later(name):
     policy = POLICIES[name](STATE_TOKENS)
     save(policy, 1, 500)
     save(policy, 2, 500)

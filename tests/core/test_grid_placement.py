@@ -7,7 +7,7 @@ from hypothesis import given
 
 from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Prompt
 from sglang_gdn_cache.core.placement.grid import GridPlacement
-from tests.core.prefills import before, cases, depths, points, prefill, quick
+from tests.core.prefills import before, cases, depths, prefill, quick, targets
 
 
 @quick
@@ -48,13 +48,13 @@ def test_a_hint_is_met_to_the_page_unless_it_names_the_prompts_end(case):
 @given(cases(GridPlacement, hinted=False))
 def test_a_prefix_known_to_be_shared_gets_a_checkpoint_near_its_end(case):
     placement, prompt, _ = case
-    reach = placement.split_tokens + 2 * placement.grid + placement.tail_tokens
+    reach = placement.worthwhile_tokens + 2 * placement.grid + placement.tail_tokens
     if prompt.shared > prompt.restored:
         assert before(placement, prompt, prompt.shared, depths(prefill(*case))) < reach
 
 
 @quick
-@given(cases(GridPlacement, hinted=False, marked=False))
+@given(cases(GridPlacement, hinted=False, starts=False))
 def test_a_prompt_with_nothing_shared_costs_no_extra_forward(case):
     placement, prompt, chunk = case
     steps = prefill(placement, Prompt(prompt.length), chunk)
@@ -65,14 +65,14 @@ def test_a_prompt_with_nothing_shared_costs_no_extra_forward(case):
 @given(cases(GridPlacement))
 def test_a_prefill_is_cut_at_most_once_for_each_point_that_is_worth_it(case):
     placement, prompt, _ = case
-    worth = sum(point.worth_a_forward for point in placement.points(prompt))
+    worth = sum(target.worth_a_forward for target in placement.targets(prompt))
     assert len(prefill(placement, prompt)) <= 1 + worth
 
 
 def test_a_first_chat_turn_saves_the_system_prompt_and_the_prompt():
     prompt = Prompt(1000, boundaries=Boundaries(system_end=700, last_message=700, reply_start=990))
-    saves = points(prefill(GridPlacement(), prompt))
-    assert [(point.place, point.depth) for point in saves] == [
+    saves = targets(prefill(GridPlacement(), prompt))
+    assert [(target.place, target.depth) for target in saves] == [
         (Place.SYSTEM, 700),
         (Place.PROMPT, 956),
     ]

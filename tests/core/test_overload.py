@@ -3,10 +3,12 @@ from array import array
 
 import pytest
 
-from sglang_gdn_cache.core.eviction import POLICIES, Visit
-from sglang_gdn_cache.core.overload import Capacity, Gate
+from sglang_gdn_cache.core.eviction import POLICIES
+from sglang_gdn_cache.core.overload.contexts import Capacity
+from sglang_gdn_cache.core.overload.gate import Gate
 from sglang_gdn_cache.core.overload.pauses import Pauses
 from sglang_gdn_cache.core.placement.exact import Place
+from tests.core.world import record
 
 SIZE, PAUSE, BOUND = 10_000, 1.0, 300
 
@@ -28,7 +30,7 @@ class Load:
 
     def arrive(self, name, size=SIZE, priority=0):
         tokens = array("q", [-1]) * self._shared + array("q", [name]) * (size - self._shared)
-        return self.gate.arrive(Visit(tokens, size), self.now, priority)
+        return self.gate.arrive(record(tokens, size, priority=priority), self.now)
 
     def start(self, name, hit=0):
         context = self.arrive(name)
@@ -152,10 +154,10 @@ def test_a_flush_frees_the_room_and_keeps_what_was_learned():
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_context_whose_room_is_kept_is_evicted_last(name):
     load, policy = Load(), POLICIES[name](1000)
-    policy.protects, policy.rations = load.gate.protects, lambda: bool(load.gate.held)
+    policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
     for key, owner, depth in [(1, load.contexts[0], 100), (2, None, SIZE)]:
-        visit = Visit(array("q", [key]) * depth, depth, owner=owner)
-        policy.add(key, visit, depth, Place.REPLY, None)
+        request = record(array("q", [key]) * depth, depth, context=owner)
+        policy.add(key, request, depth, Place.REPLY, None)
     assert policy.cheapest(lambda checkpoint: True)[1].key == 1
     assert load.held(load.arrive(9)) == [True]
     assert policy.cheapest(lambda checkpoint: True)[1].key == 2
@@ -165,11 +167,11 @@ def test_a_context_whose_room_is_kept_is_evicted_last(name):
 @pytest.mark.parametrize("name", POLICIES)
 def test_room_that_is_promised_to_a_held_request_goes_before_any_kept_checkpoint(name):
     load, policy = Load(), POLICIES[name](1000)
-    policy.protects, policy.rations = load.gate.protects, lambda: bool(load.gate.held)
-    kept = Visit(array("q", [1]) * SIZE, SIZE, owner=load.contexts[0])
-    policy.add(1, Visit(kept.tokens, 10), 10, Place.CHUNK, None)
+    policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
+    kept = record(array("q", [1]) * SIZE, SIZE, context=load.contexts[0])
+    policy.add(1, record(kept.tokens, 10), 10, Place.CHUNK, None)
     policy.add(2, kept, SIZE, Place.REPLY, 1)
-    policy.add(3, Visit(array("q", [3]) * SIZE, SIZE), SIZE, Place.REPLY, None)
+    policy.add(3, record(array("q", [3]) * SIZE, SIZE), SIZE, Place.REPLY, None)
     assert policy.cheapest(lambda checkpoint: True)[1].key == 1
     assert load.held(load.arrive(9)) == [True]
     assert policy.cheapest(lambda checkpoint: True)[1].key == 3

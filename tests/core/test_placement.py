@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Placement, Prompt
-from tests.core.prefills import PAGES, before, cases, depths, points, prefill, quick
+from tests.core.prefills import PAGES, before, cases, depths, prefill, quick, targets
 
 
 def placed(prompt):
-    return [(point.place, point.depth) for point in points(prefill(Placement(), prompt))]
+    return [(target.place, target.depth) for target in targets(prefill(Placement(), prompt))]
 
 
 @quick
@@ -34,7 +34,7 @@ def test_every_hint_is_met_to_the_page(case):
 
 
 @quick
-@given(cases(Placement, marked=False))
+@given(cases(Placement, starts=False))
 def test_a_repeated_prompt_and_a_shared_prefix_restore_within_the_slack(case):
     placement, prompt, _ = case
     for depth in prompt.length - 1, prompt.shared:
@@ -89,9 +89,9 @@ def test_a_prompt_leaves_a_checkpoint_within_16_tokens_of_stocks(case):
 @given(PAGES, st.integers(1, 600), st.integers(0, 900))
 def test_a_reply_is_saved_where_stock_does_and_at_its_last_page(page, first, new_tokens):
     last, saved, depth = first + new_tokens, [], first
-    while point := Placement(page).reply_point(depth, last):
-        saved.append(point.depth)
-        depth = point.depth + 1
+    while target := Placement(page).reply_target(depth, last):
+        saved.append(target.depth)
+        depth = target.depth + 1
     stocks = [depth for depth in range(first, last) if depth % 256 == 0]
     last_page = [depth for depth in range(first, last) if depth == last // page * page]
     assert saved == sorted({*stocks, *last_page})

@@ -10,11 +10,12 @@ import pytest
 
 from sglang_gdn_cache.affinity import Conversations
 from sglang_gdn_cache.core.eviction import reuse
-from sglang_gdn_cache.core.overload import Capacity, Gate
+from sglang_gdn_cache.core.overload.contexts import Capacity
+from sglang_gdn_cache.core.overload.gate import Gate
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.reporting.repeats import Repeats
 from sglang_gdn_cache.core.request import Request
-from tests.core.world import World
+from tests.core.world import World, record
 
 SLOTS = 500
 
@@ -45,7 +46,7 @@ class Traffic(World):
         request = Request(salt, tokens, len(tokens), (None, salt), last_depth=len(tokens))
         request.match_limit = len(tokens) - 1
         self._router.route(tokens, request.namespace, {0: 0, 1: 0}, None)
-        context = self._gate.arrive(request.visit, now)
+        context = self._gate.arrive(request, now)
         node = self.at[request] = node if node in self.held else 0
         core.admit(
             request, core.explain(request, self._depth_of[node]).restored, self.held.get(node)
@@ -141,7 +142,7 @@ def test_a_claim_that_has_reached_the_last_age_is_in_no_queue(monkeypatch):
     monkeypatch.setattr(reuse, "AGES", (0, 4, 8))
     log = reuse.ReuseLog(lambda holder: None)
     for number in range(1000):
-        visit = reuse.Visit(array("q", [number]), 1)
-        log.admit(visit)
-        log.claim(visit, 1, Place.PROMPT)
+        request = record(array("q", [number]), 1)
+        log.admit(request)
+        log.claim(request, 1, Place.PROMPT)
     assert sum(map(len, log._aging)) < 30

@@ -1,4 +1,4 @@
-"""The three ports in plain Python, so that the whole state machine runs without SGLang.
+"""The ports in plain Python, so that the whole state machine runs without SGLang.
 
 A state is the tuple of the tokens that it has seen, and a forward refuses any but its own.
 """
@@ -7,28 +7,29 @@ import random
 from array import array
 from collections import Counter
 
-from sglang_gdn_cache.core.eviction import POLICIES
-from sglang_gdn_cache.core.manager import Manager
-from sglang_gdn_cache.core.placement.exact import Placement
-from sglang_gdn_cache.core.plan import Row
-from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.core import Config, Manager, Match, Request, Row
 
 
 def text(length, seed=0):
     return random.Random(seed).choices(range(30_000), k=length)
 
 
+def record(tokens, length=None, **fields):
+    """A request whose prompt is the first `length` of these tokens."""
+    return Request("", tokens, len(tokens) if length is None else length, **fields)
+
+
 class World:
     """A tree with a node for each inserted prefix, a pool, and a device with no streams."""
 
-    shares_memory, state_tokens = False, 100.0
+    shares_memory, state_tokens, kv_tokens = False, 100.0, 1 << 20
 
-    def __init__(self, slots=8, eviction="lru", **placement):
-        self.free, self.states = list(range(slots)), {}
+    def __init__(self, slots=8, eviction="lru", **config):
+        self.size, self.free, self.states = slots, list(range(slots)), {}
         self.keys, self.held = {0: ()}, {}
         self.locks, self.at, self.bound, self.plans = Counter(), {}, {}, []
         self._nodes, self._depths, self._snapshots = 0, {}, ()
-        self.core = Manager(self, self, self, Placement(**placement), POLICIES[eviction], 3)
+        self.core = Manager(Config(eviction=eviction, **config), self, self, self, clock=None)
 
     def admit(self, prompt, new_tokens=1, **fields):
         last_depth = len(prompt) + new_tokens - 1
@@ -38,21 +39,20 @@ class World:
         request.match_limit = len(prompt) - 1
         hits = [n for n in self.held if self.keys[n] == tuple(prompt[:-1][: len(self.keys[n])])]
         node = self.at[request] = max(hits, key=lambda n: len(self.keys[n]), default=0)
-        report = self.core.explain(request, len(self.keys[node]))
-        self.core.admit(request, report.restored, self.held.get(node))
+        self.core.admit(request, Match(len(self.keys[node]), self.held.get(node)))
         self.bound[request] = self.take()
-        return request, report
+        return request, request.report
 
     def prefill(self, request, end):
         start = request.launched_to
-        self.core.steps.prefill([Row(request, start, end)])
+        self.core.prefill([Row(request, start, end)])
         self._forward(request, start, end)
         self.core.computed(request, end)
 
     def decode(self, request):
         request.tokens.append(len(request.tokens))
         depth = self._depths[request] = len(request.tokens)
-        self.core.steps.decode([request])
+        self.core.decode([request])
         self._forward(request, depth - 1, depth)
 
     def finish(self, request):
@@ -61,7 +61,7 @@ class World:
 
     def leave(self, request):
         self.core.release(request)
-        self.core.victims.unlocked(self.at.pop(request))
+        self.core.unlocked(self.at.pop(request))
 
     def ask(self, prompt, new_tokens=1, **fields):
         request, report = self.admit(prompt, new_tokens, **fields)
@@ -81,9 +81,9 @@ class World:
         self.states[live] = tokens[:end]
         self.states |= {snapshot.slot: tokens[: snapshot.depth] for snapshot in self._snapshots}
         self._snapshots = ()
-        self.core.steps.launched()
-        self.core.steps.before_result()
-        self.core.steps.processed()
+        self.core.launched(is_decode=False)
+        self.core.before_result()
+        self.core.processed()
 
     # The tree.
 
@@ -95,7 +95,7 @@ class World:
         self._nodes += 1
         node = next((n for n in self.keys if self.keys[n] == key), self._nodes)
         self.keys[node], self.at[request], left = key, node, self.at[request]
-        self.core.victims.unlocked(left)
+        self.core.unlocked(left)
         return node if self.held.setdefault(node, slot) == slot else None
 
     def lock(self, node):
@@ -103,7 +103,7 @@ class World:
 
     def unlock(self, node):
         self.locks[node] -= 1
-        self.core.victims.unlocked(node)
+        self.core.unlocked(node)
 
     def is_locked(self, node):
         return self.state_is_locked(node) or node in self.at.values()
@@ -140,10 +140,10 @@ class World:
         return bool(self.free)
 
     def take(self):
-        self.core.victims.evict(lambda: (False, not self.free))
+        self.core.evict(lambda: (False, not self.free))
         return self.free.pop() if self.free else None
 
-    def bound_to(self, request):
+    def adopt_bound(self, request):
         return self.bound[request]
 
     def give_back(self, slot):
@@ -168,4 +168,4 @@ class World:
     def _nothing(self, *_):
         pass
 
-    catch_up = insert_kv = launched = processed = before_publish = _nothing
+    catch_up = insert_kv = lock_only_kv = launched = processed = before_publish = _nothing

@@ -3,20 +3,15 @@
 import inspect
 import os
 import sys
-import types
-import typing
 from collections import defaultdict
-from collections.abc import Sequence
 
 import sglang
-import torch
 
 from sglang_gdn_cache import engine
-from sglang_gdn_cache.engine.seams.shapes import SHAPES
 from tests.races.rig import open_rig, slots, text
 
 _ENGINE, _SGLANG = (os.path.dirname(module.__file__) + os.sep for module in (engine, sglang))
-_NAMES = {"Tensor": torch.Tensor, "array": list, "ProcessGroup": object}
+_PLAIN = {"int": int, "bool": bool}
 
 
 class Contacts:
@@ -24,8 +19,7 @@ class Contacts:
         self.callers = defaultdict(set)
         """For each function of ours that SGLang called, the names of those that did."""
         self.misfits = set()
-        """The methods of SGLang that gave us something other than their shape promises."""
-        self._returns = dict(_promised_returns())
+        """The methods of SGLang that gave us another type than the one that mypy was shown."""
 
     def __call__(self, frame, event, value):
         if event not in ("call", "return") or frame.f_back is None:
@@ -38,9 +32,7 @@ class Contacts:
         elif (
             caller.co_filename.startswith(_ENGINE)
             and code.co_filename.startswith(_SGLANG)
-            and not code.co_flags & inspect.CO_GENERATOR
-            and code.co_name in self._returns
-            and not any(_fits(value, hint) for hint in self._returns[code.co_name])
+            and not isinstance(value, _promised(frame))
         ):
             self.misfits.add(code.co_name)
 
@@ -64,24 +56,10 @@ def watch():
     return contacts, failures
 
 
-def _promised_returns():
-    """By name, since the object at hand may be of a subclass that overrides the method."""
-    found = defaultdict(list)
-    for protocol in SHAPES:
-        for name, member in vars(protocol).items():
-            if inspect.isfunction(member) and member.__module__ == protocol.__module__:
-                hint = typing.get_type_hints(member, localns=_NAMES)["return"]
-                found[name].append(object if hint is type(None) else hint)
-    return found.items()
-
-
-def _fits(value, hint):
-    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
-    if hint in SHAPES or (getattr(hint, "_is_protocol", False) and not parts):
-        members = {*hint.__annotations__, *(n for n in vars(hint) if not n.startswith("_"))}
-        return all(hasattr(value, name) for name in members)
-    if not isinstance(value, kind):
-        return False
-    return kind not in (Sequence, list) or all(_fits(item, parts[0]) for item in value)
+def _promised(frame):
+    """The type that a method is annotated to return, if that is one of `_PLAIN`."""
+    for cls in type(frame.f_locals.get("self")).__mro__:
+        method = vars(cls).get(frame.f_code.co_name)
+        if inspect.isfunction(method) and inspect.unwrap(method).__code__ is frame.f_code:
+            return _PLAIN.get(method.__annotations__.get("return"), object)
+    return object

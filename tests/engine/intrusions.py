@@ -21,12 +21,14 @@ def intrusions(*objects):
             for value in list(vars(module).values()):
                 if issubclass(type(value), type) and value.__module__ == name:
                     spaces[f"{name}.{value.__name__}"] = value
-    return sorted(
+    found = {
         f"{path}.{name}"
         for path, space in spaces.items()
         for name, value in list(vars(space).items())
         if _is_ours(value)
-    )
+    }
+    hooks = sys.modules["sglang.srt.plugins.hook_registry"].HookRegistry._hooks
+    return sorted(found | {name for name in hooks if any(_is_ours(f) for _, f, _ in hooks[name])})
 
 
 def _is_ours(value):

@@ -23,7 +23,7 @@ def copies(rig):
 
 
 def free_slots(rig):
-    return rig.cache.slot_counts()[Role.FREE]
+    return rig.scheduler.token_to_kv_pool_allocator.state_slots.available_size()
 
 
 def slot_of(rig, req):

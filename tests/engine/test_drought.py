@@ -36,9 +36,9 @@ def test_chats_that_arrive_among_one_offs_hit_and_get_all_their_saves_again(afte
         chats.append(rig.ask(text(120, seed), 20))
         one_offs(rig, 4, first_seed=5000 + 4 * seed)
     chats = [rig.ask(rig.next_turn(chat), 20) for chat in chats]
-    assert [chat.gdn_report["restored"] for chat in chats] == [104] * 4
+    assert [chat.gdn.report_json()["restored"] for chat in chats] == [104] * 4
     chats = [rig.ask(rig.next_turn(chat), 20) for chat in chats]
-    assert all(chat.gdn_report["restored"] >= 164 for chat in chats)
+    assert all(chat.gdn.report_json()["restored"] >= 164 for chat in chats)
 
 
 def test_a_document_that_keeps_coming_back_outlasts_the_one_offs():
@@ -56,11 +56,11 @@ def test_a_prompt_too_short_for_a_save_keeps_that_of_its_reply(monkeypatch):
         one_offs(rig, 24)
         chat = rig.ask(text(30), 100)
         assert rig.core.policy.in_drought
-        assert rig.ask(rig.next_turn(chat)).gdn_report["restored"] >= 129
+        assert rig.ask(rig.next_turn(chat)).gdn.report_json()["restored"] >= 129
 
 
 def test_with_memory_to_spare_a_reply_is_saved_whatever_came_before(monkeypatch):
     monkeypatch.setattr(reuse, "DROUGHT", 0)
     with open_rig() as rig:
         chat = rig.ask(text(100), 200)
-        assert rig.ask(rig.next_turn(chat)).gdn_report["restored"] >= 299
+        assert rig.ask(rig.next_turn(chat)).gdn.report_json()["restored"] >= 299

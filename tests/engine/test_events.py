@@ -35,7 +35,7 @@ class Followed:
         overlap = self.subscriber.overlap(prompt, salt)
         req = self.rig.submit(prompt, 3, cache_salt=salt)
         self.rig.drain()
-        report = req.gdn_report
+        report = req.gdn.report_json()
         assert (report["restored"], report.get("tier")) == expected, "a wrong prediction"
         self.seen.update([report["reason"], report.get("tier")])
         self.seen["misled"] += overlap > report["restored"]

@@ -8,14 +8,26 @@ from prometheus_client import CollectorRegistry
 
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
+from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX as PREFIX
 from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.slots import Role
 from sglang_gdn_cache.engine.scheduler import metrics as module
-from sglang_gdn_cache.engine.scheduler.metrics import PREFIX, Metrics
+from sglang_gdn_cache.engine.scheduler.metrics import Metrics
 from sglang_gdn_cache.engine.scheduler.usage import Usage
 
 ROOT = Path(__file__).parents[2]
 LABELS = {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}
+
+
+class Pools:
+    """Ten slots, and KV that takes a byte for each checkpoint."""
+
+    def __init__(self):
+        self.empty = self.usage(dict.fromkeys(Role, 0))
+
+    def usage(self, held):
+        slots = held | {Role.FREE: 10 - sum(held.values())}
+        return Usage(slots, {("kv", "kv"): held[Role.CHECKPOINT]})
 
 
 @pytest.fixture
@@ -25,12 +37,12 @@ def registry():
 
 @pytest.fixture
 def metrics(registry):
-    return Metrics(LABELS, registry)
+    return Metrics(LABELS, Pools(), registry)
 
 
 @pytest.fixture
 def samples(registry, metrics):
-    metrics.update(Stats(), Usage({}, {("shared", "free"): 1}))
+    metrics.update(Stats(), None)
     found = [sample for family in registry.collect() for sample in family.samples]
     return [sample for sample in found if not sample.name.endswith("_created")]
 
@@ -41,8 +53,8 @@ def test_counters_follow_the_stats_and_count_nothing_twice(registry, metrics):
 
     stats = Stats(restores=2, evictions=3, tokens_restored=500)
     stats.saves[Place.SYSTEM] = 4
-    metrics.update(stats, Usage({"free": 9, "live": 1}, {("kv", "kv"): 5}))
-    usage = Usage({"free": 2, "checkpoint": 8}, {("kv", "kv"): 7})
+    metrics.update(stats, {"live": 1, "reserved": 0, "checkpoint": 0})
+    usage = {"live": 0, "reserved": 0, "checkpoint": 8}
     stats.saves[Place.SYSTEM] += 1
     stats.skips[Skip.NO_SLOT] = 6
     stats.requests[Reason.HIT] = 7
@@ -59,7 +71,7 @@ def test_counters_follow_the_stats_and_count_nothing_twice(registry, metrics):
     assert value("requests_total", reason="evicted") == 0
     assert value("tokens_lost_total", reason="evicted") == 800
     assert [value("slots", role=role) for role in Role] == [2, 0, 0, 8]
-    assert value("bytes", pool="kv", use="kv") == 7
+    assert value("bytes", pool="kv", use="kv") == 8
 
 
 def test_every_count_in_the_stats_has_a_metric(samples):
@@ -73,17 +85,9 @@ def test_every_count_in_the_stats_has_a_metric(samples):
 
 
 @pytest.mark.parametrize(
-    ("on", "rank", "all_ranks", "reports"),
-    [
-        (True, 0, False, True),
-        (True, 1, False, False),
-        (True, 1, True, True),
-        (False, 0, True, False),
-    ],
+    ("rank", "all_ranks", "reports"), [(0, False, True), (1, False, False), (1, True, True)]
 )
-def test_one_rank_reports_for_its_group(monkeypatch, on, rank, all_ranks, reports):
-    from sglang.srt import runtime_context
-
+def test_one_rank_reports_for_its_group(monkeypatch, rank, all_ranks, reports):
     context = SimpleNamespace(
         attn_tp_rank=rank,
         attn_cp_rank=0,
@@ -95,11 +99,10 @@ def test_one_rank_reports_for_its_group(monkeypatch, on, rank, all_ranks, report
         extra_metric_labels={"zone": "a"},
     )
     for getter in ("get_parallel", "get_observability", "get_serving"):
-        monkeypatch.setattr(runtime_context, getter, lambda: context)
-    monkeypatch.setattr(module, "Metrics", dict)
+        monkeypatch.setattr(module, getter, lambda: context)
+    monkeypatch.setattr(module, "Metrics", lambda labels, pools: labels)
     labels = {"model_name": "m", "tp_rank": rank, "pp_rank": 0, "dp_rank": 3, "zone": "a"}
-    built = module.metrics_for(SimpleNamespace(params=SimpleNamespace(enable_metrics=on)))
-    assert built == (labels if reports else None)
+    assert module.metrics_of_this_rank(None) == (labels if reports else None)
 
 
 def test_the_dashboard_and_the_alerts_name_only_metrics_that_exist(samples):

@@ -21,7 +21,7 @@ def agents(options=None, tokens=2700, **flags):
     with open_rig(options, max_total_tokens=tokens, **flags) as rig:
         rig.paused = 0.0
         rig.scheduler._poll_timeout_aborts = list  # It reads the real clock.
-        clock = rig.cache.overload.clock.source = lambda: 1 + rig.scheduler.forward_ct + rig.paused
+        clock = rig.cache.clock.source = lambda: 1 + rig.scheduler.forward_ct + rig.paused
         with mock.patch.object(req_time_stats, "time", mock.Mock(wraps=time, perf_counter=clock)):
             rig.long = rig.submit(text(SIZE, 9), new_tokens=150, priority=0)
             rig.prompts = [text(SIZE, seed) for seed in range(3)]
@@ -81,7 +81,7 @@ def test_a_short_first_question_is_passed_by_no_later_request():
         cold(rig)
         question = rig.submit(text(421, 6))
         take_turns(rig)
-        assert question.finished() and "held_seconds" not in question.gdn_report
+        assert question.finished() and "held_seconds" not in question.gdn.report_json()
 
 
 def test_the_report_the_log_and_the_counts_say_who_was_held_and_for_how_long(caplog):
@@ -90,7 +90,7 @@ def test_the_report_the_log_and_the_counts_say_who_was_held_and_for_how_long(cap
         while not req.finished():
             take_turns(rig)
             longest = max(longest, stats.longest_hold)
-        seconds = req.gdn_report["held_seconds"]
+        seconds = req.gdn.report_json()["held_seconds"]
         assert BOUND / 4 < longest <= seconds <= stats.held_back_seconds
         assert stats.held_back_tokens == stats.held_back * SIZE
         assert f"held request '{req.rid}' for {seconds:.1f} s, until it started" in caplog.text
@@ -132,26 +132,25 @@ def test_a_held_request_that_is_aborted_is_no_longer_counted():
         assert rig.core.stats.held_back_now == 1
         rig.abort(req)
         rig.step()
-        assert (rig.core.stats.held_back_now, rig.cache.overload.gate.held) == (0, {})
+        assert (rig.core.stats.held_back_now, rig.core.gate.held) == (0, {})
 
 
 def test_a_returned_request_that_is_aborted_in_the_queue_keeps_no_room():
-    with agents() as rig, mock.patch.object(type(rig.core.admission), "waits", return_value=True):
+    with agents() as rig, mock.patch.object(type(rig.core.admission), "wait", return_value=True):
         req = rig.submit(rig.prompts[0])
         rig.step(2)
-        assert rig.cache.overload.gate._returned and not req.output_ids
+        assert rig.core.gate._returned and not req.output_ids
         rig.abort(req)
         rig.step()
-        assert not rig.cache.overload.gate._returned
+        assert not rig.core.gate._returned
 
 
 def test_a_request_that_sglang_skips_does_not_keep_the_others_held():
     with agents() as rig:
         first, second = cold(rig), cold(rig, seed=6)
         take_turns(rig)
-        overload = rig.cache.overload
-        begin_pass = overload.begin_pass
-        overload.begin_pass = lambda waiting: begin_pass(waiting + 1)
+        begin_pass = rig.core.begin_pass
+        rig.core.begin_pass = lambda waiting: begin_pass(waiting + 1)
         rig.step(BOUND // 2)
         assert first.finished() and second.finished()
 
@@ -170,7 +169,7 @@ def test_a_held_request_starts_from_its_true_match():
     with agents() as rig:
         req = rig.submit(rig.prompts[0] + text(700, 5))
         take_turns(rig)
-        assert rig.cache.overload._held[req].blank
+        assert req.gdn.match_skipped
         rig.abort(rig.long)
         rig.run_until(req.finished)
         assert req.cached_tokens >= SIZE - 64
@@ -191,4 +190,4 @@ def test_a_flush_keeps_what_the_policy_has_learned():
         first = rig.ask(text(300), new_tokens=4)
         assert rig.flush()
         second = rig.ask(rig.next_turn(first))
-        assert (second.cached_tokens, second.gdn.visit.turn) == (0, 1)
+        assert (second.cached_tokens, second.gdn.turn) == (0, 1)

@@ -31,7 +31,7 @@ def test_what_separate_keys_cost_is_counted_and_not_told():
     with open_rig() as rig:
         for key in "abc":
             req = rig.ask(text(1000) + text(50, key), extra_key=key, cache_salt="salt")
-            assert req.gdn_report == {"kv_matched": 0, "restored": 0, "reason": "new_prompt"}
+            assert req.gdn.report_json() == {"kv_matched": 0, "restored": 0, "reason": "new_prompt"}
         rig.ask(text(1000), extra_key="d", cache_salt="another")
         assert rig.core.stats.requests[Reason.OTHER_KEY] == 2
         assert 1800 < rig.core.stats.tokens_lost[Reason.OTHER_KEY] <= 2000
@@ -41,10 +41,10 @@ def test_the_evidence_of_an_eviction_keeps_no_long_salt():
     with open_rig() as rig:
         salt = "s" * 500_000
         rig.ask(text(600), cache_salt=salt)
-        (namespace,) = {e.trace.prefix.namespace for e in rig.core.catalog.entries.values()}
+        (namespace,) = {e.signature.prefix.namespace for e in rig.core.catalog.entries.values()}
         assert len(repr(namespace)) < 100
         rig.cache.evict(EvictParams(num_tokens=600))
         reasons = [
-            rig.ask(text(600), cache_salt=s).gdn_report["reason"] for s in (salt + "!", salt)
+            rig.ask(text(600), cache_salt=s).gdn.report_json()["reason"] for s in (salt + "!", salt)
         ]
         assert reasons == ["new_prompt", "evicted"]

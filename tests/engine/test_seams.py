@@ -1,126 +1,118 @@
-"""The table of seams against SGLang and against the engine."""
+"""The seams' declarations, against SGLang and against what the engine really does."""
 
-import ast
-import functools
-import importlib
 import inspect
-import pkgutil
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sglang_gdn_cache import engine
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.scheduler import startup
 from sglang_gdn_cache.engine.scheduler.fences import Fences
-from sglang_gdn_cache.engine.seams import SEAMS, check
-from sglang_gdn_cache.engine.seams.points import POINTS
-from sglang_gdn_cache.engine.seams.table import FIELD, Use
+from sglang_gdn_cache.engine.seams import Seam, Use
+from tests.engine import contact_search
 from tests.engine.intrusions import intrusions
 
 PACKAGE = Path(engine.__file__).parents[1]
 RUN_BATCH = "sglang.srt.managers.scheduler.Scheduler.run_batch"
 
-on_stock = pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")
+PLANTED_IN = "sglang_gdn_cache.engine.scheduler.tiers.cache"
+# Real members of SGLang's. We have a `_pools` and a `tokens` too, and write another `session`.
+PLANTED = """
+
+from sglang.srt.mem_cache.unified_radix_cache import _OngoingPrefetch
+
+def planted(cache: TieredCache, req: Req, params: MatchPrefixParams, anything: Any) -> None:
+    cache._pool_available(KV)
+    getattr(req, "_user_cache_salt")
+    req.kv.kv_committed_len += 1
+    cache.ongoing_load_back[0] = anything
+    params.req = req
+    anything.tokens = anything._pools
+"""
+PLANTED_NAMES = {
+    "_OngoingPrefetch",
+    "_pool_available",
+    "_user_cache_salt",
+    "kv_committed_len",
+    "ongoing_load_back",
+    "req",
+    "tokens",
+    "_pools",
+}
 
 
-def last(target, parts=1):
-    return ".".join(target.split(".")[-parts:])
+def declared(*uses, table=None):
+    return [seam for seam in table or seams.table() if seam.use in uses]
 
 
-def listed(*uses):
-    return {last(seam.target) for seam in SEAMS if seam.use in uses}
+@pytest.fixture(scope="module")
+def accesses():
+    """One run of mypy serves every test, so it sees the planted code too."""
+    return contact_search.Accesses((PLANTED_IN, PLANTED))
 
 
-@functools.cache
-def nodes_in(folder):
-    trees = (ast.parse(path.read_text()) for path in (PACKAGE / folder).rglob("*.py"))
-    return [node for tree in trees for node in ast.walk(tree)]
+def undeclared(accesses, table):
+    """The contacts that the engine's code makes, and `table` lacks."""
+    names = defaultdict(set)
+    for seam in declared(Use.OVERRIDDEN, Use.WRITTEN, Use.PRIVATE, table=table):
+        names[seam.use].add(accesses.definition(seam.owner, seam.name))
+    # A private name needs no second declaration where it is overridden or written.
+    names[Use.PRIVATE] |= names[Use.OVERRIDDEN] | names[Use.WRITTEN]
+    found = set().union(*accesses.found.values())
+    missing = {target.rpartition(".")[2] for use, target in found if target not in names[use]}
+    marked = {(seam.site, seam.name) for seam in table if seam.use is Use.OVERRIDDEN}
+    return missing | {name for _, name in contact_search.overrides() - marked}
 
 
-def unlisted(nodes):
-    """The private names that `nodes` use, and the fields that they write, if not our own."""
-    ours = set()
-    for node in [*nodes_in("core"), *nodes_in("engine")]:
-        if isinstance(node, ast.ClassDef):
-            for statement in node.body:
-                ours.add(getattr(statement, "name", None))
-                ours.add(getattr(getattr(statement, "target", None), "id", None))
-        elif is_store(node) and ast.unparse(node.value) == "self":
-            ours.add(node.attr)
-    private, written = set(), set()
-    for node in nodes:
-        if isinstance(node, ast.Attribute):
-            (written if is_store(node) else private).add(node.attr)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("sglang."):
-            private.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            private.update(a.value for a in node.args[1:2] if isinstance(a, ast.Constant))
-    private = {name for name in private if re.match("_[^_]", name)} - listed(*Use)
-    # What we keep on SGLang's objects is named gdn*.
-    written = {name for name in written if not name.startswith("gdn")}
-    return (private | (written - listed(Use.WRITTEN, Use.REPLACED))) - ours
-
-
-def is_store(node):
-    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-
-
-def overrides():
-    """Each name that a class of the engine defines over one of SGLang's."""
-    found = set()
-    for info in pkgutil.walk_packages(engine.__path__, f"{engine.__name__}."):
-        if info.name.endswith(".extension"):
-            continue
-        for _, cls in inspect.getmembers(importlib.import_module(info.name), inspect.isclass):
-            ours = [c for c in cls.__mro__ if c.__module__.startswith("sglang_gdn_cache.")]
-            theirs = [c for c in cls.__mro__ if c.__module__.startswith("sglang.")]
-            for name in {name for c in ours for name in vars(c)} if theirs else ():
-                is_bookkeeping = re.match("__(?!init)|_abc|_is_protocol", name)
-                if hasattr(theirs[0], name) and not is_bookkeeping:
-                    found.add(f"{theirs[0].__name__}.{name}")
-    return found
-
-
-def test_every_seam_is_in_sglang_with_its_signature():
+def test_sglang_fits_every_seam():
     assert seams.mismatches() == []
 
 
-@on_stock
-def test_the_table_lists_exactly_what_our_subclasses_override():
-    assert overrides() == {last(s.target, 2) for s in SEAMS if s.use is Use.OVERRIDDEN}
+def test_every_seam_gives_its_reason():
+    assert [seam.target for seam in seams.table() if not seam.reason] == []
 
 
-def test_the_table_lists_every_private_name_used_and_every_field_written():
-    assert unlisted(nodes_in("engine")) == set()
+def test_no_contact_is_declared_twice():
+    uses = Use.WRAPPED, Use.WRITTEN, Use.PRIVATE
+    assert [name for name, n in Counter(s.target for s in declared(*uses)).items() if n > 1] == []
 
 
-def test_that_search_finds_a_new_contact():
-    source = "from sglang.srt.x import _A\nx._b()\ngetattr(x, '_c', 0)\nbatch.d = 1\nx.public()"
-    assert unlisted(list(ast.walk(ast.parse(source)))) == {"_A", "_b", "_c", "d"}
+@pytest.mark.heavy
+def test_the_only_undeclared_contacts_are_the_planted_ones(accesses):
+    assert undeclared(accesses, seams.table()) == PLANTED_NAMES
 
 
-def test_the_table_lists_nothing_that_the_engine_has_stopped_using():
-    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes_in("engine")}
-    by_name = (node for node in nodes_in("engine") if isinstance(node, ast.Call))
-    used |= {
-        ast.unparse(c.args[1]).strip("'")
-        for c in by_name
-        if ast.unparse(c.func) == "getattr" and c.args[1:]
-    }
-    assert listed(Use.REPLACED, Use.CALLED, Use.WRITTEN, Use.READ) - used == set()
+@pytest.mark.heavy
+def test_each_declaration_is_missed_if_it_is_deleted(accesses):
+    """So none is stale either. A wrapper's declaration is what installs it: see the next test."""
+    unmissed = [
+        seam.target
+        for seam in declared(Use.OVERRIDDEN, Use.WRITTEN, Use.PRIVATE)
+        if undeclared(accesses, [s for s in seams.table() if s is not seam]) == PLANTED_NAMES
+    ]
+    assert unmissed == []
 
 
-@on_stock
-def test_installing_wraps_the_listed_targets_and_nothing_else():
+def test_the_page_on_seams_names_each_function_that_is_wrapped_and_no_other():
+    """The page is the second record by which a deleted `@wraps` is missed."""
+    page = (PACKAGE.parent / "docs" / "internals" / "seams.md").read_text()
+    rows = page.partition("## What is wrapped")[2].partition("\n## ")[0].splitlines()
+    cells = (row.split("|")[1:3] for row in rows if row.startswith("| `"))
+    listed = [(o.strip(" `"), n.strip(" `")) for o, names in cells for n in names.split(",")]
+    assert sorted(listed) == sorted(tuple(s.target.split(".")[-2:]) for s in declared(Use.WRAPPED))
+
+
+def test_installing_wraps_the_declared_functions_and_nothing_else():
+    load_plugins()
     seams.install()
     seams.install()
-    assert intrusions() == sorted(seam.target for seam in SEAMS if seam.use is Use.WRAPPED)
+    assert intrusions() == sorted(seam.target for seam in declared(Use.WRAPPED))
     assert not Scheduler.run_batch.__wrapped__.__code__.co_filename.startswith(str(PACKAGE))
     assert seams.not_in_force() == seams.mismatches() == []
 
@@ -130,29 +122,13 @@ def test_the_search_for_our_code_sees_a_method_replaced_on_one_object():
     assert "SimpleNamespace.free" in intrusions(component)
 
 
-def test_every_extension_point_takes_the_place_of_a_seam():
-    assert {point for seam in SEAMS for point in seam.points} == set(POINTS)
+def test_a_field_is_found_on_its_own_class_only():
+    def mismatch(name):
+        return seams.mismatch(Seam(Use.WRITTEN, Scheduler, name, site=None))
+
+    assert (mismatch("schedule_stream"), mismatch("mamba_needs_clear")) == (None, "is missing")
 
 
-def test_a_field_is_found_where_a_method_sets_it_but_not_where_one_only_reads_it():
-    scheduler = RUN_BATCH.removesuffix(".run_batch")
-    assert check.mismatch(f"{scheduler}.schedule_stream", FIELD) is None
-    assert check.mismatch(f"{scheduler}.forward_mode", FIELD) == "is missing"
-
-
-def test_a_missing_module_class_or_field_is_reported_not_raised():
-    for target in ("sglang.srt.gone.f", "sglang.srt.managers.req.Gone.f", f"{RUN_BATCH}_gone"):
-        assert check.mismatch(target, FIELD).startswith("is missing")
-
-
-@on_stock
-def test_a_partly_applied_series_stops_the_server(monkeypatch):
-    monkeypatch.setattr(check, "patched", lambda: True)
-    with pytest.raises(ValueError, match=r"(?s)before_launch is missing.*Apply all of patches/"):
-        startup.build_cache(None)
-
-
-@on_stock
 class TestAnotherPlugin:
     @pytest.fixture
     def add_hook(self, monkeypatch):

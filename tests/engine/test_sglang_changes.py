@@ -1,20 +1,17 @@
 """A change to SGLang at a seam is noticed: at start-up if it can be, or else here."""
 
-import dataclasses
 import inspect
 import re
 import textwrap
 
 import pytest
-from sglang.srt.managers import req as req_module
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.scheduler import startup
 from tests.engine.contacts import watch
-
-pytestmark = pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")
 
 _ADMIT = "_get_new_batch_prefill_raw"
 CALLERS = {
@@ -24,7 +21,6 @@ CALLERS = {
     "get_prefill_adder_class": _ADMIT,
     "budget_state": _ADMIT,
     "add_one_req": _ADMIT,
-    "add_chunked_req": _ADMIT,
     "batch_is_full_after_rejection": _ADMIT,
     "floor_chunked_tokens": "_add_chunked_req",
     "_state_slots_for_req": "_add_chunked_req _prefill_charge",
@@ -83,11 +79,16 @@ def rename_a_method(monkeypatch):
     monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
 
 
-def remove_a_field(monkeypatch):
-    kept = [
-        f.name for f in dataclasses.fields(req_module.ReqKvInfo) if f.name != "mamba_needs_clear"
-    ]
-    monkeypatch.setattr(req_module, "ReqKvInfo", dataclasses.make_dataclass("ReqKvInfo", kept))
+def remove_a_property(monkeypatch):
+    monkeypatch.delattr(UnifiedRadixCache, "has_pinned_device_slots")
+    monkeypatch.delattr(BasePrefixCache, "has_pinned_device_slots", raising=False)
+
+
+def rename_a_field(monkeypatch):
+    for method in filter(inspect.isfunction, vars(UnifiedRadixCache).values()):
+        function = inspect.unwrap(method)
+        names = tuple(n.replace("_fenced_write_acks", "_acks") for n in function.__code__.co_names)
+        monkeypatch.setattr(function, "__code__", function.__code__.replace(co_names=names))
 
 
 def make_a_method_a_property(monkeypatch):
@@ -96,27 +97,24 @@ def make_a_method_a_property(monkeypatch):
 
 AT_START_UP = {
     "a renamed method": (rename_a_method, "_mamba_branch_cut is missing"),
-    "a renamed attribute": (
-        rewritten(PrefillAdder, "__init__", "self.waiting_queue_len", "self.queue_len"),
-        "waiting_queue_len is missing",
-    ),
-    "a removed field": (remove_a_field, "mamba_needs_clear is missing"),
-    "a method made a property": (make_a_method_a_property, "add_one_req is a field, not"),
+    "a removed property": (remove_a_property, "has_pinned_device_slots is missing"),
+    "a renamed field": (rename_a_field, "_fenced_write_acks is missing"),
+    "a method made a property": (make_a_method_a_property, "add_one_req is no longer a function"),
     "a parameter that changes its kind": (
         rewritten(PrefillAdder, "_state_slots_for_req", "*, include", "include"),
-        "is (self, req, include_host_hit=False), not (self, req, *, include_host_hit=False)",
+        "takes (req, include_host_hit=False), not (req, *, include_host_hit=False)",
     ),
-    "a new required parameter": (
-        rewritten(UnifiedRadixCache, "unlock", "(self, ", "(self, owner, "),
-        "unlock is (self, owner, lock), not",
+    "a new parameter": (
+        rewritten(UnifiedRadixCache, "claim_kv_row", "req: Req", "req: Req, force=False"),
+        "claim_kv_row takes (req, force=False), not (req)",
     ),
     "a changed default of an override": (
         rewritten(UnifiedRadixCache, "dec_lock_ref", "bool = False", "bool = True"),
         "skip_swa=True), not",
     ),
-    "a changed default of a call": (
-        rewritten(req_module.Req, "init_next_round_input", "[bool] = None", "[bool] = False"),
-        "cow_mamba=False",
+    "a renamed parameter of a wrapped function": (
+        rewritten(Scheduler, "process_batch_result", "batch: ScheduleBatch", "step: ScheduleBatch"),
+        "process_batch_result takes (step, result), not (batch, result)",
     ),
 }
 

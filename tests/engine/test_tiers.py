@@ -26,7 +26,7 @@ def test_a_checkpoint_moves_down_with_its_kv_and_comes_back(memory):
         restores = tiers.core.stats.restores
         req = tiers.submit(text(490))
         tiers.drain()
-        assert req.gdn_report == {
+        assert req.gdn.report_json() == {
             "kv_matched": 489,
             "restored": 484,
             "reason": "hit",
@@ -118,7 +118,7 @@ def test_a_protected_context_outlasts_newer_ones_on_both_tiers():
     with open_tiers("lru") as tiers:
         first = tiers.submit(text(500))
         tiers.drain()
-        tiers.core.policy.protects = lambda owner: owner is first.gdn.visit.owner
+        tiers.core.policy.protects = lambda owner: owner is first.gdn.context
         tiers.core.policy.rations = lambda: True
         tiers.flood(20)
         assert tiers.ask(text(510))["restored"] == 500

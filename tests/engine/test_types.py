@@ -1,4 +1,4 @@
-"""mypy sees through the engine's protocols to a misspelt member of SGLang's objects."""
+"""mypy reads enough of SGLang to catch a misspelt member of its objects."""
 
 import shutil
 import subprocess
@@ -10,18 +10,18 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 TYPOS = {
-    "seams/check.py": ["seam.signature"],
-    "launch/facts.py": ["self.model.is_hybrid_swa", "hf_config.architectures"],
-    "launch/modes.py": ["launch.args.enable_mixed_chunk", "environment.SGLANG_RUST_SERVER"],
+    "seams/check.py": ["seam.owner"],
+    "launch/facts.py": ["self.model.is_hybrid_swa"],
+    "launch/modes.py": ["launch.args.enable_mixed_chunk", "envs.SGLANG_RUST_SERVER"],
     "launch/resolution.py": ["args.speculative_algorithm"],
     "frontend/hints.py": ["req.origin_input_ids"],
-    "frontend/generation.py": ["manager.elastic_worker_count", "obj.routed_dp_rank"],
     "frontend/rendering.py": ["internal.input_ids"],
     "frontend/markers.py": ["tokenizer.all_special_ids"],
-    "scheduler/startup.py": ["ctx.is_hybrid_ssm", "state.temporal"],
-    "scheduler/hooks.py": ["scheduler.forward_stream"],
+    "hooks/generation.py": ["manager.elastic_worker_count", "obj.routed_dp_rank"],
+    "hooks/scheduler.py": ["scheduler.forward_stream"],
+    "scheduler/startup.py": ["ctx.is_hybrid_ssm"],
     "scheduler/requests.py": ["sampling.max_new_tokens"],
-    "extension.py": ["flags.read_options"],
+    "scheduler/tiers/cache.py": ["operation.storage_start"],
 }
 
 

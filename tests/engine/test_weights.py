@@ -108,4 +108,4 @@ def test_cancelling_the_saves_of_running_requests_races_with_nothing(steps):
         with rig._on_schedule_stream():
             request = mock.Mock(flush_cache=False, weight_version=None)
             rig.scheduler.weight_updater.update_weights_from_disk(request)
-        assert rig.ask(text(400)).gdn_report["restored"] == 0
+        assert rig.ask(text(400)).gdn.report_json()["restored"] == 0

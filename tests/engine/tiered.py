@@ -18,6 +18,7 @@ from sglang.srt.managers import cache_controller, io_struct
 from sglang_gdn_cache.core.reporting.reasons import Tier
 from sglang_gdn_cache.engine.launch.settings import variable_of
 from sglang_gdn_cache.engine.scheduler import snapshots
+from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
 from testbed import modelless
 from testbed.turns import result_of
@@ -86,9 +87,9 @@ class Tiers:
 
     def attach(self, scheduler):
         self.scheduler, self.cache = scheduler, scheduler.tree_cache
-        self.core = self.cache.manager
+        self.core, self.has_host = self.cache.manager, isinstance(self.cache, TieredCache)
         self._states = self.cache.token_to_kv_pool_allocator.state.pool.mamba_cache.temporal[0]
-        if self.cache.host is None:
+        if not self.has_host:
             return
         write = self.cache.cache_controller.write
 
@@ -113,7 +114,7 @@ class Tiers:
         """The report."""
         req = self.submit(prompt, new_tokens, **fields)
         self.drain()
-        return req.gdn_report
+        return req.gdn.report_json()
 
     def flood(self, prompts, length=500, seed=1000):
         for each in range(prompts):
@@ -180,7 +181,7 @@ class Tiers:
             if self._first_weight.setdefault((req.rid, req.retraction_count), weight) == weight:
                 assert self._states[slot].flatten()[0] == self._state(req, start), "a wrong state"
                 # A host tier moves KV between indices.
-                assert self.cache.host or {*map(self._kv_weight.get, row)} == {weight}, "old KV"
+                assert self.has_host or {*map(self._kv_weight.get, row)} == {weight}, "old KV"
             self._states[slot] = self._state(req, end)
         for (row, length), slot in zip(order.ends, order.slots, strict=True) if order else ():
             self._states[slot] = self._state(batch.reqs[row], starts[row] + length)
@@ -196,7 +197,7 @@ class Tiers:
 
     def check(self):
         """The catalogue, the policy, the tree and the host's pools tell one story."""
-        if self.cache.host is None:
+        if not self.has_host:
             return
         entries, checkpoints = self.core.catalog.entries, self.core.policy.checkpoints
         nodes, found = self.cache.tree_core._collect_all_nodes(), {}
@@ -215,8 +216,9 @@ class Tiers:
                 assert node in core.bare_leaves
         assert set(nodes) >= {*core.bare_leaves, *core._state_copies}
         for each in checkpoints.values():
-            sunk = [child.sunk for child in each.children.values()]
-            assert (each.sunk_children, each.sunk) == (sum(sunk), each.on_host and all(sunk))
+            below = [child.subtree_on_host for child in each.children.values()]
+            assert each.subtrees_on_host == sum(below)
+            assert each.subtree_on_host == (each.on_host and all(below))
         if not self.cache.enable_storage:
             for kind, pool in (KV, self.cache.host._kv), (STATE, self.cache.host._states):
                 values = (node.component_data[kind].host_value for node in nodes)

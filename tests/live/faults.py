@@ -42,7 +42,7 @@ def _spoil_books():
 
 
 def _spoil_states():
-    from sglang_gdn_cache.engine.scheduler import backports
+    from sglang_gdn_cache.engine.scheduler import bindings
     from sglang_gdn_cache.kernels import CLEAR, Restorer
     from sglang_gdn_cache.kernels.snapshot_table import Grid
 
@@ -76,6 +76,6 @@ def _spoil_states():
         late = Path(os.environ[SWITCH]).read_text() == "snapshot of the forward's end"
         track(batch, {row: (depth - late, slot) for row, (depth, slot) in wanted.items()})
 
-    track, backports.track_states = backports.track_states, mistrack
+    track, bindings.track_states = bindings.track_states, mistrack
     describe, Grid.entries = Grid.entries, misplace
     Restorer.__init__, Restorer.__call__ = remember_tensors, spoil

@@ -25,7 +25,7 @@ def register():
 
     from sglang_gdn_cache.core.manager import Manager
     from sglang_gdn_cache.cpu import replay_ring, state_copies
-    from sglang_gdn_cache.engine.scheduler import snapshots
+    from sglang_gdn_cache.engine.hooks import layers
     from sglang_gdn_cache.engine.scheduler.requests import Requests
 
     def as_if_current(finished, self, request, up_to, overran):
@@ -56,6 +56,6 @@ def register():
     plant("snapshot a token early", replay_ring, "commit", fold_early)
     plant("turn forgotten", Session, "finish_req", lambda _, self, req: self.abort_req())
     plant("saves off the grid", Manager, "_start_empty", on_any_token)
-    plant("no shadow rows", snapshots, "_keeps_bits", lambda _: False)
+    plant("no shadow rows", layers, "_keeps_bits", lambda _: False)
     plant("replies saved", Manager, "_start_empty", on_the_grid)
     plant("replies saved", Requests, "_describe", with_reply)

@@ -1,4 +1,4 @@
-"""Agents that outgrow the memory of a live server with two ranks."""
+"""Agents that outgrow the memory of a live server, with one rank or two."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,19 +12,21 @@ from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from sglang_gdn_cache.harness.server import Server
 from testbed import metrics
 
-pytestmark = [pytest.mark.live, pytest.mark.slow]
+pytestmark = pytest.mark.live
 
 AGENTS, TURNS, CONTEXT = 8, 6, 1000
 FLAGS = (
-    *("--enable-gdn-cache", "--gdn-cache-max-hold-seconds", 60, "--tp-size", 2),
+    *("--enable-gdn-cache", "--gdn-cache-max-hold-seconds", 60),
     *("--max-total-tokens", 5 * CONTEXT, "--max-mamba-cache-size", 40),
     *("--enable-metrics", "--enable-metrics-for-all-schedulers"),
 )
 
 
-def test_ranks_hold_the_same_requests_back_for_the_same_time(tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_requests_are_held_back_and_for_the_same_time_on_every_rank(tmp_path, ranks):
     model = build_model(tmp_path, "qwen3_next")
-    with Server(model, *FLAGS, env={"SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1"}) as server:
+    env = {"SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1"}
+    with Server(model, *FLAGS, "--tp-size", ranks, env=env) as server:
         client = Client(server)
 
         def agent(number, prompt):
@@ -40,10 +42,11 @@ def test_ranks_hold_the_same_requests_back_for_the_same_time(tmp_path):
             [sample.value for sample in metrics.samples(server, f"sglang:gdn_cache_{name}")]
             for name in ("held_back_total", "held_back_seconds_total", "held_back")
         )
-    assert held[0] == held[1] > 0
+    assert held == [held[0]] * ranks and held[0] > 0
     # Clocks of their own would differ by microseconds at the least.
-    assert seconds[0] == seconds[1] > 0
-    assert held_now == [0, 0]
+    assert seconds == [seconds[0]] * ranks and seconds[0] > 0
+    assert held_now == [0] * ranks
+    assert any("held_seconds" in reply["meta_info"]["gdn_cache"] for _, reply in client.answers)
     assert sum(cached(reply) > CONTEXT / 2 for _, reply in client.answers) > AGENTS * TURNS / 2
     torch.set_num_threads(1)
     assert client.worst_error(Reference(model)) < TOLERANCE

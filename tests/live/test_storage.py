@@ -16,7 +16,7 @@ from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
 from tests.live.test_safety import AdministeredServer
 from tests.mooncake_cluster import open_cluster
 
-pytestmark = [pytest.mark.live, pytest.mark.slow]
+pytestmark = pytest.mark.live
 
 FLAGS = (
     *("--enable-gdn-cache", "--enable-hierarchical-cache", "--hicache-storage-backend", "file"),
@@ -72,6 +72,12 @@ def with_columns_rolled(model, tmp_path):
     return other
 
 
+def test_a_conversation_hits_in_storage_after_a_flush(serve, reference):
+    with serve() as client:
+        assert outcome(client, store(client), reference) == HIT
+
+
+@pytest.mark.slow
 def test_a_conversation_outlives_its_server_and_survives_what_befalls_the_files(
     serve, folder, reference
 ):
@@ -99,6 +105,7 @@ def test_a_conversation_outlives_its_server_and_survives_what_befalls_the_files(
         assert outcome(client, store(client), reference) == HIT
 
 
+@pytest.mark.slow
 def test_no_state_crosses_parallelism_or_dtype(serve, reference):
     with serve() as client:
         prompt = store(client)
@@ -109,6 +116,7 @@ def test_no_state_crosses_parallelism_or_dtype(serve, reference):
         assert outcome(client, prompt, None) == MISMATCH
 
 
+@pytest.mark.slow
 def test_no_state_crosses_adapters_even_at_one_path(serve, model, reference, tmp_path):
     adapter = build_adapter(tmp_path / "adapter")
     flags = "--enable-lora", "--lora-paths", f"a={adapter}"
@@ -126,6 +134,7 @@ def test_no_state_crosses_adapters_even_at_one_path(serve, model, reference, tmp
         assert outcome(client, prompt, reloaded, lora_path="a") == ("new_prompt", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--enable-unified-memory", "--hicache-storage-backend fast_file"]
 )
@@ -155,6 +164,7 @@ def with_signs_flipped(stored):
     return bytes(byte ^ 0x80 for byte in stored[:-16]) + stored[-16:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "reasons"),
     [
@@ -190,6 +200,7 @@ def test_mooncake_serves_only_sound_objects_of_the_same_weights(
         assert outcome(client, prompt, updated) == HIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["file", "fast_file"])
 def test_a_store_of_0ef5001_opens_once_it_is_vouched_for(
     serve, folder, model, reference, tmp_path, monkeypatch, backend

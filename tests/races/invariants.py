@@ -26,7 +26,7 @@ def check_books(scheduler):
     owned[Role.RESERVED] += [slot for slot in pins if slot.abandoned]
     for role, slots in owned.items():
         assert all(slot.role is role and slot.pins == pins[slot] for slot in slots), role
-        assert core.ledger.held[role] == cache.slot_counts()[role] == len(slots), role
+        assert core.ledger.held[role] == cache.slots_in_use()[role] == len(slots), role
     assert core.ledger.pinned == len(pins)
     assert all(cache.tree.parent(node) is not None for node in core.victims.stateless)
     assert cache.slots.indices.keys() == core.ledger.slots.keys()

@@ -102,7 +102,7 @@ class Rig:
         """The tokens of KV matched, the tokens restored, and the reason."""
         req = self.submit(prompt)
         self.run_until(lambda: req.kv.holds_kv)
-        report = tuple(req.gdn_report.values())
+        report = tuple(req.gdn.report_json().values())
         self.drain()
         return report
 

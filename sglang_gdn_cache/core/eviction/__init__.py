@@ -2,8 +2,7 @@
 
 from sglang_gdn_cache.core.eviction.learned import Learned
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, GreedyDual, Lru, Policy
-from sglang_gdn_cache.core.eviction.reuse import Visit
 
 POLICIES: dict[str, type[Policy]] = {"learned": Learned, "greedy-dual": GreedyDual, "lru": Lru}
 
-__all__ = ["POLICIES", "Checkpoint", "Policy", "Visit"]
+__all__ = ["POLICIES", "Checkpoint", "Policy"]

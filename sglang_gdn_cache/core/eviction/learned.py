@@ -4,11 +4,12 @@ from collections.abc import Callable
 from itertools import islice
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy, Ranking
-from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog, Visit
+from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog
 from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.request import Request
 
 _MAX_CLAIMS = 4
-_MAX_SUNK = 16
+_MAX_ON_HOST = 16
 """How many checkpoints on the host add to the worth of the leaf that they hang from."""
 
 
@@ -27,8 +28,8 @@ class Learned(Policy):
         self._log = ReuseLog(self._claim_changed)
         self._one_offs: Ranking = []
 
-    def admit(self, visit: Visit, hit: int) -> None:
-        self._log.admit(visit)
+    def admit(self, request: Request, hit: int) -> None:
+        self._log.admit(request)
 
     @property
     def in_drought(self) -> bool:
@@ -37,9 +38,9 @@ class Learned(Policy):
     def answered(self) -> None:
         self._log.unreturned += 1
 
-    def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
+    def propose(self, request: Request, depth: int, place: Place, parent: int | None) -> float:
         candidate = self._candidate(-1, depth, parent)
-        claim = self._log.claim(visit, depth, place)
+        claim = self._log.claim(request, depth, place)
         candidate.claims = (claim,)
         if candidate.parent and claim.holder is None:
             self._hold(candidate.parent, (claim,))
@@ -90,11 +91,13 @@ class Learned(Policy):
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         claims = checkpoint.claims
         if is_leaf and checkpoint.children:
-            claims = tuple(claim for each in _with_sunk(checkpoint) for claim in each.claims)
+            claims = tuple(
+                claim for each in _with_host_subtree(checkpoint) for claim in each.claims
+            )
         return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
-    def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
-        claim = self._log.claim(visit, checkpoint.depth, place)
+    def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
+        claim = self._log.claim(request, checkpoint.depth, place)
         if claim.holder is not None:
             holder = self.checkpoints[claim.holder]
             holder.claims = tuple(each for each in holder.claims if each is not claim)
@@ -125,9 +128,9 @@ class Learned(Policy):
             self._rank(checkpoint)
 
 
-def _with_sunk(leaf: Checkpoint) -> list[Checkpoint]:
+def _with_host_subtree(leaf: Checkpoint) -> list[Checkpoint]:
     """A leaf on the device, and the nearest and newest of the checkpoints that need its KV."""
     found = [leaf]
     for each in found:
-        found += islice(reversed(each.children.values()), _MAX_SUNK + 1 - len(found))
+        found += islice(reversed(each.children.values()), _MAX_ON_HOST + 1 - len(found))
     return found

@@ -4,8 +4,10 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from sglang_gdn_cache.core.eviction.reuse import WINDOW, Claim, Visit
+from sglang_gdn_cache.core.eviction.reuse import Claim
 from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.prefix import WINDOW
+from sglang_gdn_cache.core.request import Request
 
 
 @dataclass(eq=False, slots=True)
@@ -33,9 +35,9 @@ class Checkpoint:
     owner: object = None
     on_host: bool = False
     """Whether its state has no slot on the device."""
-    sunk: bool = False
+    subtree_on_host: bool = False
     """Whether the same is true of every checkpoint below it."""
-    sunk_children: int = 0
+    subtrees_on_host: int = 0
 
     @property
     def gain(self) -> int:
@@ -78,7 +80,7 @@ class Policy:
         self._unranked: dict[Checkpoint, None] = {}
         """Those whose score has changed since the rankings were last read."""
 
-    def admit(self, visit: Visit, hit: int) -> None:
+    def admit(self, request: Request, hit: int) -> None:
         """A request starts, from node `hit`, which need not be a checkpoint."""
         if (checkpoint := self.checkpoints.get(hit)) is not None:
             checkpoint.stamp = self._now()
@@ -92,14 +94,14 @@ class Policy:
     def answered(self) -> None:
         """A request has ended."""
 
-    def offer(self, visit: Visit, depth: int, place: Place, parent: int | None) -> float:
+    def propose(self, request: Request, depth: int, place: Place, parent: int | None) -> float:
         """Note a wanted save, granted or not, and return the score that it would have."""
         return self._score(self._candidate(-1, depth, parent), place is Place.REPLY)
 
     def add(
         self,
         key: int,
-        visit: Visit,
+        request: Request,
         depth: int,
         place: Place,
         parent: int | None,
@@ -107,13 +109,13 @@ class Policy:
     ) -> None:
         """A new checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
-        checkpoint.owner, checkpoint.namespace = visit.owner, visit.namespace
+        checkpoint.owner, checkpoint.namespace = request.context, request.seed
         above = self._above(checkpoint)
         for child in [above.children[child_key] for child_key in below]:
             self._move(child, checkpoint, b"")
-        is_known = min(above.depth + WINDOW, depth) <= len(visit.tokens)
-        self._link(checkpoint, _opening(visit, above.depth, depth) if is_known else b"")
-        self._added(checkpoint, visit, place)
+        is_known = min(above.depth + WINDOW, depth) <= len(request.tokens)
+        self._link(checkpoint, _opening(request, above.depth, depth) if is_known else b"")
+        self._added(checkpoint, request, place)
         self._rank(checkpoint)
         self._rank(above)
         if len(self._unranked) > _MOST_UNRANKED:  # Or the first eviction would rank them all.
@@ -138,7 +140,7 @@ class Policy:
         self._settle(checkpoint)
         self._rank(checkpoint)
 
-    def favour(self, checkpoint: Checkpoint, weight: float, kept: bool) -> None:
+    def set_priority(self, checkpoint: Checkpoint, weight: float, kept: bool) -> None:
         if (weight, kept) != (checkpoint.weight, checkpoint.kept):
             checkpoint.weight, checkpoint.kept = weight, kept
             self._rank(checkpoint)
@@ -158,14 +160,14 @@ class Policy:
             index.clear()
         self._leaves, self._inner, self._host_leaves, self._host_inner = [], [], [], []
 
-    def maybe_below(self, visit: Visit, depth: int, parent: int | None) -> list[int]:
-        """The children of `parent` whose paths may pass through `visit`'s first `depth` tokens.
+    def maybe_below(self, request: Request, depth: int, parent: int | None) -> list[int]:
+        """The children of `parent` whose paths may pass through `request`'s first `depth` tokens.
 
         A parent can have thousands. Few of them open alike, since a fork gets a checkpoint.
         """
         above = self._root if parent is None else self.checkpoints[parent]
-        openings, namespace = above.openings, visit.namespace
-        opening = _opening(visit, above.depth, depth)
+        openings, namespace = above.openings, request.seed
+        opening = _opening(request, above.depth, depth)
         found = []
         # Those whose opening is unknown, and then those that start with this one.
         for least, past in (b"", b"\0"), (opening or b"\0", opening + _PAST_ANY_OPENING):
@@ -231,7 +233,7 @@ class Policy:
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         raise NotImplementedError
 
-    def _added(self, checkpoint: Checkpoint, visit: Visit, place: Place) -> None:
+    def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         pass
 
     def _removed(self, checkpoint: Checkpoint) -> None:
@@ -254,14 +256,14 @@ class Policy:
         above = self._above(checkpoint)
         checkpoint.opening = opening
         above.children[checkpoint.key] = checkpoint
-        above.sunk_children += checkpoint.sunk
+        above.subtrees_on_host += checkpoint.subtree_on_host
         insort(above.openings, (checkpoint.namespace, opening, checkpoint.key))
 
     def _unlink(self, checkpoint: Checkpoint) -> None:
         above = self._above(checkpoint)
         listed = checkpoint.namespace, checkpoint.opening, checkpoint.key
         del above.children[checkpoint.key], above.openings[bisect_left(above.openings, listed)]
-        above.sunk_children -= checkpoint.sunk
+        above.subtrees_on_host -= checkpoint.subtree_on_host
 
     def _move(self, child: Checkpoint, parent: Checkpoint | None, opening: bytes) -> None:
         self._unlink(child)
@@ -285,7 +287,7 @@ class Policy:
             if checkpoint.on_host:
                 ranking = self._host_inner if branches else self._host_leaves
             else:
-                branches -= checkpoint.sunk_children
+                branches -= checkpoint.subtrees_on_host
                 ranking = self._inner if branches else self._leaves
             if not checkpoint.is_aside and branches <= (0 if checkpoint.kept else 1):
                 self._enter(checkpoint, ranking, not branches)
@@ -300,24 +302,24 @@ class Policy:
         insort(ranking, entry)
 
     def _settle(self, checkpoint: Checkpoint) -> None:
-        """Bring `sunk` up to date, up to the checkpoint on the device whose KV this one needs."""
+        """Update `subtree_on_host`, up to the checkpoint on the device whose KV this one needs."""
         above = None
         while checkpoint is not self._root:
-            was_sunk = checkpoint.sunk
-            checkpoint.sunk = (
-                checkpoint.on_host and len(checkpoint.children) == checkpoint.sunk_children
+            was_on_host = checkpoint.subtree_on_host
+            checkpoint.subtree_on_host = (
+                checkpoint.on_host and len(checkpoint.children) == checkpoint.subtrees_on_host
             )
-            if not (was_sunk or checkpoint.sunk):
+            if not (was_on_host or checkpoint.subtree_on_host):
                 break
             above = self._above(checkpoint)
-            above.sunk_children += checkpoint.sunk - was_sunk
+            above.subtrees_on_host += checkpoint.subtree_on_host - was_on_host
             checkpoint = above
         if above is not None and not above.on_host:
             self._rank(above)
 
 
-def _opening(visit: Visit, start: int, depth: int) -> bytes:
-    return visit.tokens[start : min(start + WINDOW, depth)].tobytes()
+def _opening(request: Request, start: int, depth: int) -> bytes:
+    return request.tokens[start : min(start + WINDOW, depth)].tobytes()
 
 
 def _joined(upper: bytes, lower: bytes) -> bytes:

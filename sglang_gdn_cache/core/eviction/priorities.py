@@ -19,7 +19,7 @@ _SHARE = 1 / 4
 Tenant = str | None
 
 
-class Favours:
+class HintPriorities:
     def __init__(self, policy: Policy, page: int) -> None:
         self._policy, self._page = policy, page
         self._tenants: dict[Node, Tenant] = {}
@@ -35,12 +35,12 @@ class Favours:
         while checkpoint is not None and (query_end or checkpoint.depth > shallowest - self._page):
             self._note_hints(request, checkpoint)
             if query_end and checkpoint.depth <= query_end:
-                self._policy.favour(checkpoint, checkpoint.weight, kept=True)
+                self._policy.set_priority(checkpoint, checkpoint.weight, kept=True)
                 query_end = None
                 start = None if start is checkpoint else start
             checkpoint = checkpoint.parent
         if start is not None:  # If it was kept for a loop, this request has left that loop.
-            self._policy.favour(start, start.weight, kept=False)
+            self._policy.set_priority(start, start.weight, kept=False)
 
     def added(self, request: Request, node: Node) -> None:
         self._tenants[node] = _tenant_of(request)
@@ -76,7 +76,7 @@ class Favours:
         ]
         if ttls:
             weight = max(checkpoint.weight, min(max(ttls) / PLAIN_TTL, _MOST_WEIGHT))
-            self._policy.favour(checkpoint, weight, checkpoint.kept)
+            self._policy.set_priority(checkpoint, weight, checkpoint.kept)
             tenant = self._tenants.setdefault(checkpoint.key, _tenant_of(request))
             hinted = self._hinted.setdefault(tenant, {})
             hinted.pop(checkpoint.key, None)

@@ -4,55 +4,22 @@ Since the record does not depend on what was kept, a policy cannot talk itself i
 ignoring a kind of checkpoint by evicting it early.
 """
 
-from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.placement.exact import Place
-from sglang_gdn_cache.core.prefix import fingerprint
+from sglang_gdn_cache.core.request import Endings, Request
 
 MAX_CLAIMS = 1 << 16
-WINDOW = 64
-"""How many tokens a fingerprint reads."""
 _CELL, _BLOCK = 256, 4096
 # Claims are aged for this many ticks at once: where there is time, and in any case.
 _AGING_TICKS, _MOST_TICKS_BEHIND = 8, 16
 DROUGHT = 128
 """After this many answers in a row with no claim's first reuse, prompts are taken for one-offs."""
 _ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
-
-
-class Endings(Struct, eq=False, gc=False):
-    """The names of a request's claims for the next turn, which needs only one of them."""
-
-    names: tuple[int, ...] = ()
-
-
-@dataclass(eq=False, slots=True)
-class Visit:
-    """One request, as the policy sees it."""
-
-    tokens: array
-    """The prompt, and later the reply too, as far as it is known."""
-    prompt_len: int
-    namespace: int = 0
-    turn: int = 0
-    """How many earlier requests this one continues."""
-    resumed: int = 0
-    """The depth at which it would restore if nothing were ever evicted."""
-    tick: int = 0
-    endings: Endings = field(default_factory=Endings)
-    owner: object = None
-    """Passed on to its checkpoints, for `Policy.protects`."""
-
-    def fingerprint(self, depth: int) -> int:
-        """Names a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        start = depth - WINDOW if depth > WINDOW else 0
-        return fingerprint(self.tokens, start, depth, self.namespace)
 
 
 class Claim(Struct, eq=False, gc=False):
@@ -113,18 +80,18 @@ class ReuseLog:
     def chance(self, claim: Claim) -> float:
         return self._survival.chance(claim.cohort, claim.age)
 
-    def admit(self, visit: Visit) -> None:
+    def admit(self, request: Request) -> None:
         self._clock += 1
         self._survival.tick()
         if self._clock - self._aged > _MOST_TICKS_BEHIND:
             self.age()
-        visit.tick = self._clock
-        claim = self._deepest(visit)
+        request.tick = self._clock
+        claim = self._deepest(request)
         if claim is None:
             return
-        visit.resumed = claim.depth
+        request.resumed = claim.depth
         if claim.uses < 2 and claim.place in _ENDS_A_TURN:
-            visit.turn = claim.turn + 1
+            request.turn = claim.turn + 1
         claim.cohort.leave(claim.age, reused=True)
         claim.uses += 1
         if claim.uses == 1:
@@ -139,27 +106,29 @@ class ReuseLog:
         for claim in self._claims.values():
             claim.holder = None
 
-    def claim(self, visit: Visit, depth: int, place: Place) -> Claim:
+    def claim(self, request: Request, depth: int, place: Place) -> Claim:
         """The claim of this prefix. One that was never reused starts its wait again."""
-        name = visit.fingerprint(depth)
+        name = request.fingerprint(depth)
         claim = self._claims.get(name)
-        if claim is not None and (claim.uses or claim.born >= visit.tick):
+        if claim is not None and (claim.uses or claim.born >= request.tick):
             return claim
         # One-offs would teach that nothing is worth keeping, and the next chats would miss.
         survival, is_one_off = self._survival, self.in_drought and place is Place.PROMPT
-        cohort = survival.untaught if is_one_off else survival.cohort(_features(visit, place))
+        cohort = survival.untaught if is_one_off else survival.cohort(_features(request, place))
         if claim is None:
-            cell = visit.fingerprint(depth // _CELL * _CELL)
-            block = visit.fingerprint(depth // _BLOCK * _BLOCK)
-            claim = self._claims[name] = Claim(name, cell, block, depth, place, visit.turn, cohort)
+            cell = request.fingerprint(depth // _CELL * _CELL)
+            block = request.fingerprint(depth // _BLOCK * _BLOCK)
+            claim = self._claims[name] = Claim(
+                name, cell, block, depth, place, request.turn, cohort
+            )
             depths = self._cells.setdefault(cell, {})
             depths[depth] = depths.get(depth, 0) + 1
             self._blocks[block] += 1
         else:
             claim.cohort.leave(claim.age, reused=False)
         if place in _ENDS_A_TURN:
-            claim.endings = visit.endings
-            visit.endings.names += (name,)
+            claim.endings = request.endings
+            request.endings.names += (name,)
         self._start(claim, cohort)
         if len(self._claims) > MAX_CLAIMS:
             self.forget(next(iter(self._claims.values())))
@@ -193,14 +162,14 @@ class ReuseLog:
                 claim.cohort.leave(claim.age, reused=False)
                 self._start(claim, self._survival.cohort(("superseded", claim.place, False)), True)
 
-    def _deepest(self, visit: Visit) -> Claim | None:
-        last = visit.prompt_len - 1
+    def _deepest(self, request: Request) -> Claim | None:
+        last = request.prompt_length - 1
         for block in range(last // _BLOCK * _BLOCK, -1, -_BLOCK):
-            if visit.fingerprint(block) not in self._blocks:
+            if request.fingerprint(block) not in self._blocks:
                 continue
             for start in reversed(range(block, min(block + _BLOCK, last + 1), _CELL)):
-                for depth in sorted(self._cells.get(visit.fingerprint(start), ()), reverse=True):
-                    if depth <= last and (claim := self._claims.get(visit.fingerprint(depth))):
+                for depth in sorted(self._cells.get(request.fingerprint(start), ()), reverse=True):
+                    if depth <= last and (claim := self._claims.get(request.fingerprint(depth))):
                         return claim
         return None
 
@@ -235,7 +204,7 @@ def _octave(count: int, most: int) -> int:
     return min(count.bit_length(), most)
 
 
-def _features(visit: Visit, place: Place) -> tuple[Hashable, ...]:
+def _features(request: Request, place: Place) -> tuple[Hashable, ...]:
     """What sets a claim's cohort, from the coarsest to the finest."""
-    new_tokens = visit.prompt_len - visit.resumed
-    return place, _octave(visit.turn, 3), _octave(new_tokens >> 8, 8) // 2
+    new_tokens = request.prompt_length - request.resumed
+    return place, _octave(request.turn, 3), _octave(new_tokens >> 8, 8) // 2

@@ -42,7 +42,7 @@ class TieredVictims(Victims):
         host = self._host
         self._make_room(host.tokens, 0)
         self._discards = True
-        self.evict(lambda: (True, True))
+        super().discard_all()
         self._make_room(host.tokens, 0)  # What the device's nodes had above or below them.
         self._host_is_full = self._discards = False
 
@@ -63,7 +63,7 @@ class TieredVictims(Victims):
             return False
         self._moving, checkpoint = victim
         self.policy.evicting(self._moving)
-        checkpoint = self._favours.in_place_of(checkpoint, may_leave)
+        checkpoint = self._priorities.in_place_of(checkpoint, may_leave)
         host, node = self._host, checkpoint.key
         if not self._earns_room(checkpoint):
             host.drop_device_state(node)
@@ -135,7 +135,7 @@ class TieredVictims(Victims):
         if victim is None:
             return False
         policy.evicting(victim[0])
-        host.drop_from_host(self._favours.in_place_of(victim[1], may_leave).key)
+        host.drop_from_host(self._priorities.in_place_of(victim[1], may_leave).key)
         return True
 
     def _repays(self, checkpoint: Checkpoint, tokens: float) -> bool:
@@ -157,7 +157,7 @@ class TieredVictims(Victims):
         return victim is None or score >= victim[0]
 
     def _may_leave(self, checkpoint: Checkpoint) -> bool:
-        is_inner = len(checkpoint.children) > checkpoint.sunk_children
+        is_inner = len(checkpoint.children) > checkpoint.subtrees_on_host
         return self._may_drop_state(checkpoint) and (
             is_inner or not self._tree.is_locked(checkpoint.key)
         )

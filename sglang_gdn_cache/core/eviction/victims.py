@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from sglang_gdn_cache.core.eviction import Checkpoint, Policy
-from sglang_gdn_cache.core.eviction.priorities import Favours
+from sglang_gdn_cache.core.eviction.priorities import HintPriorities
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.ports import Allocator, Tree
 from sglang_gdn_cache.core.request import Request
@@ -26,7 +26,7 @@ class Victims:
     def __init__(self, tree: Tree, allocator: Allocator, policy: Policy, page: int = 1) -> None:
         self._tree, self._allocator = tree, allocator
         self.policy = policy
-        self._favours = Favours(policy, page)
+        self._priorities = HintPriorities(policy, page)
         self.stateless: OrderedDict[Node, Checkpoint | None] = OrderedDict()
         """Nodes that may be leaves with no state, whose KV serves no hit.
 
@@ -38,8 +38,8 @@ class Victims:
 
     def admitted(self, request: Request) -> None:
         hit = self._tree.node_of(request)
-        self.policy.admit(request.visit, hit)
-        self._favours.admitted(request, hit)
+        self.policy.admit(request, hit)
+        self._priorities.admitted(request, hit)
 
     def is_extra(self, request: Request, place: Place) -> bool:
         """Whether a save is past the one that each request gets while no prompt comes back."""
@@ -47,34 +47,40 @@ class Victims:
             place in _GUESSES or (place in _IN_REPLY and request.saved > request.restored)
         )
 
-    def worth_saving(self, request: Request, depth: int, place: Place) -> bool:
-        """False if the save is worth less than the checkpoint that it would evict."""
+    def propose(self, request: Request, depth: int, place: Place) -> float | None:
+        """Tell the policy that a save is wanted, and return the score that it would have.
+
+        None if the host does not know the tokens down to `depth` yet.
+        """
         if depth > len(request.tokens):
-            return True
+            return None
         parent = self._checkpoint_at_or_above(self._tree.node_of(request))
-        score = self.policy.offer(request.visit, depth, place, parent)
+        return self.policy.propose(request, depth, place, parent)
+
+    def is_worth_a_slot(self, request: Request, place: Place, score: float) -> bool:
+        """False if a save with this score is worth less than the checkpoint that it would evict."""
         if place in (Place.HINT, Place.REPLY) or self._allocator.has_room():
             return True
         if place is Place.PROMPT and self.policy.in_drought:
             return True
-        if self._favours.is_crowded(request):
+        if self._priorities.is_crowded(request):
             return True
         return self._outranks_a_victim(score)
 
     def added(self, request: Request, node: Node, depth: int, place: Place) -> None:
-        parent, visit = self._checkpoint_at_or_above(self._tree.parent(node)), request.visit
+        parent = self._checkpoint_at_or_above(self._tree.parent(node))
         below = []
         if self._tree.children(node):
-            others = self.policy.maybe_below(visit, depth, parent)
+            others = self.policy.maybe_below(request, depth, parent)
             below = [other for other in others if self._is_below(other, node, parent)]
-        self.policy.add(node, visit, depth, place, parent, below)
-        self._favours.added(request, node)
+        self.policy.add(node, request, depth, place, parent, below)
+        self._priorities.added(request, node)
 
     def removed(self, node: Node) -> None:
         if node in self.policy.checkpoints:
             self._has_filled = True
             self.policy.remove(node)
-            self._favours.removed(node)
+            self._priorities.removed(node)
             self._stateless_below.pop(node, None)
 
     def unlocked(self, node: Node) -> None:
@@ -104,6 +110,10 @@ class Victims:
             elif not self._evict_cheapest(lacks_slot):
                 return False
 
+    def discard_all(self) -> None:
+        """Evict all that no request holds."""
+        self.evict(lambda: (True, True))
+
     def _prune(self, node: Node, above: Checkpoint | None) -> None:
         if not self._tree.is_locked(node) and self._is_bare_leaf(node):
             self._evict_leaf(node, above)
@@ -114,7 +124,7 @@ class Victims:
         if victim is None:
             return False
         score, named = victim
-        if (checkpoint := self._favours.in_place_of(named, may_leave)) is named:
+        if (checkpoint := self._priorities.in_place_of(named, may_leave)) is named:
             self.policy.evicting(score)
         if self._tree.children(checkpoint.key):
             self._drop_state(checkpoint)

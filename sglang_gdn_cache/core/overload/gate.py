@@ -5,10 +5,11 @@ import zlib
 from array import array
 from collections import OrderedDict
 
-from sglang_gdn_cache.core.eviction import Visit
 from sglang_gdn_cache.core.overload.contexts import Capacity, Context
 from sglang_gdn_cache.core.overload.leases import Leases
 from sglang_gdn_cache.core.overload.stalls import Stalls
+from sglang_gdn_cache.core.ports import Allocator, Host
+from sglang_gdn_cache.core.request import Request
 
 # What a request displaces is its uncached tokens, as a part of a typical resident context. Up to
 # the first part it is never held, and from there its bound grows to the whole at the second.
@@ -20,6 +21,16 @@ _MOST_PLACES = 4096
 _GROWTH = 1.05
 # Doubtful room is counted on for as long as it loses no more than this part of the returns.
 _TOLERATED_LOSS = 0.02
+
+
+def capacity_of(allocator: Allocator, host: Host | None) -> Capacity:
+    """The room that the pools have for contexts."""
+    if host is not None:
+        tiers = allocator.kv_tokens, host.agreed_tokens
+        return Capacity(sum(tiers), doubtful=min(tiers))
+    if allocator.shares_memory:
+        return Capacity(allocator.kv_tokens, allocator.state_tokens)
+    return Capacity(allocator.kv_tokens, states=allocator.size)
 
 
 class Gate:
@@ -58,18 +69,23 @@ class Gate:
         self.held: dict[Context, None] = {}
         """The requests that have been held back and not yet started, oldest first."""
 
-    def arrive(self, visit: Visit, arrived: float, priority: int = 0) -> Context:
+    def arrive(self, request: Request, arrived: float) -> Context:
+        """Give `request` its context, and end the pause of the context that it continues."""
         self._seen = max(self._seen, arrived)
-        grid, previous = self._capacity.grid, self._leases.resume(visit, arrived)
-        sample = array("q", [visit.namespace]) + visit.tokens[grid - 1 : visit.prompt_len : grid]
-        name = self._leases.name(visit)
-        context = Context(visit.prompt_len, arrived, priority, name, previous is not None)
+        grid, previous = self._capacity.grid, self._leases.resume(request, arrived)
+        sample = (
+            array("q", [request.seed]) + request.tokens[grid - 1 : request.prompt_length : grid]
+        )
+        name = self._leases.name(request)
+        context = Context(
+            request.prompt_length, arrived, request.priority, name, previous is not None
+        )
         context.sample = sample.tobytes()
-        context.prompt = zlib.crc32(context.sample) ^ visit.fingerprint(visit.prompt_len)
+        context.prompt = zlib.crc32(context.sample) ^ request.fingerprint(request.prompt_length)
         # A client that timed out sends its prompt again, perhaps after a pause of its own.
         if arrived - self._places.get(context.prompt, -math.inf) < 2 * self._max_hold:
             context.arrived, context.is_retry = self._places[context.prompt], True
-        visit.owner = context
+        request.context = context
         if previous is not None and previous.sample:
             self._returned[context] = previous
         return context
@@ -104,8 +120,12 @@ class Gate:
             self._hold(context)
         return True
 
+    def is_holding(self) -> bool:
+        """Whether any request is held back now."""
+        return bool(self.held)
+
     def protects(self, owner: object) -> bool:
-        """Whether requests are held back to keep the room of this `Visit.owner`."""
+        """Whether requests are held back to keep the room of this `Request.context`."""
         if not self.held or not isinstance(owner, Context):
             return False
         return owner in self._returned.values() or (

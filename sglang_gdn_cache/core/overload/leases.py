@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from sglang_gdn_cache.core.eviction import Visit
 from sglang_gdn_cache.core.overload.contexts import Context
 from sglang_gdn_cache.core.overload.pauses import Pauses
+from sglang_gdn_cache.core.request import Request
 
 MAX_PAUSED = 4096
 # The next turn may rewrite a prompt's end.
@@ -22,9 +22,9 @@ class Leases:
         self._paused: OrderedDict[int, Context] = OrderedDict()
         self._events = 0
 
-    def name(self, visit: Visit) -> int | None:
-        depth = (visit.prompt_len - _TAIL) // self._grid * self._grid
-        return visit.fingerprint(depth) if depth > 0 else None
+    def name(self, request: Request) -> int | None:
+        depth = (request.prompt_length - _TAIL) // self._grid * self._grid
+        return request.fingerprint(depth) if depth > 0 else None
 
     def pause(self, context: Context, now: float) -> None:
         if context.name is None:
@@ -37,10 +37,10 @@ class Leases:
         if len(self._paused) > MAX_PAUSED:
             self._end(next(iter(self._paused)), now, returned=False)
 
-    def resume(self, visit: Visit, arrived: float) -> Context | None:
-        """End the pause of the context that `visit` continues, cached or not, and return it."""
-        for depth in range(visit.prompt_len // self._grid * self._grid, 0, -self._grid):
-            if (name := visit.fingerprint(depth)) in self._paused:
+    def resume(self, request: Request, arrived: float) -> Context | None:
+        """End the pause of the context that `request` continues, cached or not, and return it."""
+        for depth in range(request.prompt_length // self._grid * self._grid, 0, -self._grid):
+            if (name := request.fingerprint(depth)) in self._paused:
                 return self._end(name, arrived, returned=True)
         return None
 

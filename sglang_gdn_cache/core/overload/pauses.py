@@ -20,7 +20,7 @@ class Pauses:
         self._ended = [0.0] * len(_WIDTHS)
         self._spent = [0.0] * len(_WIDTHS)
         """The seconds that the pauses which ended at an age had spent in it."""
-        self._offers: list[tuple[float, float, float]] = []
+        self._options: list[tuple[float, float, float]] = []
         """A lease's length, the chance of a return within it, and the wait to expect."""
 
     def record(self, seconds: float, returned: bool) -> None:
@@ -39,7 +39,7 @@ class Pauses:
         for age, within in map(_place, ongoing):
             ended[age] += 1
             spent[age] += within
-        self._offers = []
+        self._options = []
         returns = waited = 0.0
         older = sum(ended)
         for age, width in enumerate(_WIDTHS):
@@ -50,11 +50,11 @@ class Pauses:
             waited += (1 - returns) * (chance / rate if rate else width)
             returns += (1 - returns) * chance
             if rate:
-                self._offers.append((_AGES[age + 1], returns, waited))
+                self._options.append((_AGES[age + 1], returns, waited))
 
     def lease(self, worth: float) -> float:
         """The time to wait that gains most, if a return is worth `worth` seconds of waiting."""
-        gains = ((returns * worth - waited, seconds) for seconds, returns, waited in self._offers)
+        gains = ((returns * worth - waited, seconds) for seconds, returns, waited in self._options)
         return max([(0.0, 0.0), *gains])[1]
 
 

@@ -1,6 +1,6 @@
 """Who waits for whose prefill, and which checkpoints a prefill is to leave."""
 
-from sglang_gdn_cache.core.placement.exact import Placement, Point, Prompt
+from sglang_gdn_cache.core.placement.exact import Placement, Prompt, Target
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.core.request import Phase, Request
 
@@ -11,12 +11,12 @@ class Admission:
         self.leaders: dict[Request, None] = {}
         """Requests whose prompt is not yet all published, oldest first."""
 
-    def points(self, request: Request, restored: int) -> list[Point]:
+    def targets(self, request: Request, restored: int) -> list[Target]:
         """The checkpoints that `request` should leave, if it starts from depth `restored`."""
         if not request.may_save:
             return []
         shared = max(request.kv_matched, request.shared)
-        return self._placement.points(
+        return self._placement.targets(
             Prompt(request.prompt_length, restored, shared, request.boundaries, request.hints)
         )
 
@@ -25,12 +25,15 @@ class Admission:
         if not self._placement.cuts:
             return None
         waiting = request.phase is Phase.WAITING
-        points = self.points(request, start) if waiting else request.points
-        return self._placement.cut(points, start, end)
+        targets = self.targets(request, start) if waiting else request.targets
+        return self._placement.cut(targets, start, end)
 
-    def waits(self, request: Request, restored: int) -> bool:
-        """Whether a prefill under way is about to save a prefix that `request` would compute."""
-        worthwhile = restored + self._placement.split_tokens + self._placement.grid
+    def wait(self, request: Request, restored: int) -> bool:
+        """Have `request` wait for a prefill that will save a prefix which it would compute.
+
+        That prefill gets a target at the end of the prefix. False if there is no such prefill.
+        """
+        worthwhile = restored + self._placement.worthwhile_tokens + self._placement.grid
         if worthwhile > request.match_limit:
             return False
         for leader in self.leaders:
@@ -55,4 +58,4 @@ class Admission:
         launched = leader.launched_to
         if depth > launched and (leader.shared <= launched or depth < leader.shared):
             leader.shared = depth
-            leader.points = self.points(leader, launched)
+            leader.targets = self.targets(leader, launched)

@@ -5,9 +5,11 @@ A forward can leave a *snapshot* at any depth inside it, and a *promotion* at it
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
+
+from sglang_gdn_cache.core.config import Config
 
 
 class Place(StrEnum):
@@ -58,7 +60,7 @@ class Prompt:
     hints: tuple[int, ...] = ()
 
 
-class Point(NamedTuple):
+class Target(NamedTuple):
     """A checkpoint is wanted at `depth`, or failing that just before it."""
 
     depth: int
@@ -67,8 +69,8 @@ class Point(NamedTuple):
 
 
 class Saved(NamedTuple):
-    snapshots: Sequence[Point]
-    promotion: Point | None
+    snapshots: Sequence[Target]
+    promotion: Target | None
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,16 @@ class Placement:
     snapshot_interval: int = 64
     tail_tokens: int = 16
     """How much of a prompt's end the next turn may rewrite, where no marker tells."""
-    split_tokens: int = 128
+    worthwhile_tokens: int = 128
     """The prefill that a checkpoint must save to be worth a wait, or a cut."""
     chunk_tokens: int = 512
     """The least distance from the previous checkpoint to one at a chunk's end."""
     reply_interval: int = 256
     """A decoding request keeps its state at the latest multiple of this."""
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(**{each.name: getattr(config, each.name) for each in fields(cls)})
 
     @property
     def grid(self) -> int:
@@ -95,35 +101,37 @@ class Placement:
         """How far short of all that a prompt shares its restore may fall, and count as a hit."""
         return self.grid + max(self.tail_tokens, self.snapshot_interval // 2)
 
-    def points(self, prompt: Prompt) -> list[Point]:
+    def targets(self, prompt: Prompt) -> list[Target]:
         """The checkpoints that a prefill of `prompt` should leave, shallowest first."""
-        points: dict[int, Point] = {}
+        targets: dict[int, Target] = {}
         for depth, place, least_gain in sorted(self._candidates(prompt), key=lambda c: RANK[c[1]]):
             depth = depth // self.page * self.page
             if depth - prompt.restored >= least_gain:
-                points.setdefault(depth, Point(depth, place))
+                targets.setdefault(depth, Target(depth, place))
         # Stock saves each prompt at its last multiple of the grid, however little that gains.
         stocks = prompt.length // self.grid * self.grid
-        if max(points, default=prompt.restored) < stocks - _BEHIND_STOCK:
+        if max(targets, default=prompt.restored) < stocks - _BEHIND_STOCK:
             depth = max(stocks, (prompt.length - self.tail_tokens) // self.page * self.page)
-            points[depth] = Point(depth, Place.PROMPT)
-        return sorted(points.values())
+            targets[depth] = Target(depth, Place.PROMPT)
+        return sorted(targets.values())
 
-    def cut(self, points: Sequence[Point], start: int, end: int) -> int | None:
+    def cut(self, targets: Sequence[Target], start: int, end: int) -> int | None:
         """Where a forward over [start, end) should stop instead, if anywhere."""
         return None
 
-    def saves(self, points: Sequence[Point], start: int, end: int, saved: int, more: bool) -> Saved:
+    def saves(
+        self, targets: Sequence[Target], start: int, end: int, saved: int, more: bool
+    ) -> Saved:
         """The saves of a prefill forward over [start, end).
 
         `saved` is the depth of the path's deepest checkpoint; `more` says that another
         chunk follows.
         """
-        snapshots = [point for point in points if start < point.depth < end]
-        promotion = next((point for point in points if point.depth == end), None)
+        snapshots = [target for target in targets if start < target.depth < end]
+        promotion = next((target for target in targets if target.depth == end), None)
         return Saved(snapshots, promotion or self._chunk_end(snapshots, end, saved, more))
 
-    def reply_point(self, depth: int, last_depth: int, every_page: bool = False) -> Point | None:
+    def reply_target(self, depth: int, last_depth: int, every_page: bool = False) -> Target | None:
         """The first save at `depth` or deeper of a decoding request, short of its last state.
 
         The request ends at `last_depth`, or sooner if it stops or is aborted. Its last state
@@ -132,15 +140,15 @@ class Placement:
         interval = self.page if every_page and self.page > 1 else self.reply_interval
         boundary = (depth + interval - 1) // interval * interval
         if depth <= boundary < last_depth:
-            return Point(boundary, Place.DECODE)
+            return Target(boundary, Place.DECODE)
         last_page = last_depth // self.page * self.page
-        return Point(last_page, Place.REPLY) if depth <= last_page < last_depth else None
+        return Target(last_page, Place.REPLY) if depth <= last_page < last_depth else None
 
     def _chunk_end(
-        self, snapshots: Sequence[Point], end: int, saved: int, more: bool
-    ) -> Point | None:
+        self, snapshots: Sequence[Target], end: int, saved: int, more: bool
+    ) -> Target | None:
         previous = snapshots[-1].depth if snapshots else saved
-        return Point(end, Place.CHUNK) if more and end - previous >= self.chunk_tokens else None
+        return Target(end, Place.CHUNK) if more and end - previous >= self.chunk_tokens else None
 
     def _candidates(self, prompt: Prompt) -> list[tuple[int, Place, int]]:
         """Each depth and place, with the tokens that it must gain over the restore."""
@@ -151,19 +159,19 @@ class Placement:
             # A prompt that is sent again computes its last token.
             end = min(bounds.reply_start + bounds.reply_header, prompt.length - 1)
             end_gain = _LEAST_GAIN
-        marked = [
+        starts = [
             (depth, place, _LEAST_GUESSED_GAIN if place is Place.MESSAGE else _LEAST_GAIN)
-            for depth, place in self._marked(bounds)
+            for depth, place in self._at_boundaries(bounds)
             if depth is not None
         ]
         return [
             *((hint, Place.HINT, 1) for hint in prompt.hints),
-            *self._branches(prompt, end, [depth for depth, *_ in marked]),
+            *self._branches(prompt, end, [depth for depth, *_ in starts]),
             (end, Place.PROMPT, end_gain),
-            *marked,
+            *starts,
         ]
 
-    def _marked(self, bounds: Boundaries) -> list[tuple[int | None, Place]]:
+    def _at_boundaries(self, bounds: Boundaries) -> list[tuple[int | None, Place]]:
         return [
             (bounds.system_end, Place.SYSTEM),
             (bounds.query_end, Place.QUERY),
@@ -171,13 +179,13 @@ class Placement:
         ]
 
     def _branches(
-        self, prompt: Prompt, end: int, marked: list[int]
+        self, prompt: Prompt, end: int, starts: list[int]
     ) -> list[tuple[int, Place, int]]:
         shared, before = prompt.shared, prompt.shared - _LEAST_GAIN
         if shared >= prompt.length - 1:
             return [(end, Place.BRANCH, _LEAST_GAIN)]
-        if near := [depth for depth in marked if before <= depth <= shared]:
+        if near := [depth for depth in starts if before <= depth <= shared]:
             return [(max(near), Place.BRANCH, _LEAST_GAIN)]
         # The last tokens of a match are often common by chance, and a third prompt parts sooner.
-        sooner = [(before, Place.BRANCH, self.split_tokens)] if shared < end else []
+        sooner = [(before, Place.BRANCH, self.worthwhile_tokens)] if shared < end else []
         return [(shared, Place.BRANCH, _LEAST_GAIN), *sooner]

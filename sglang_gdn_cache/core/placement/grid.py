@@ -6,58 +6,61 @@ A *cut* ends a forward early to get more.
 
 from collections.abc import Sequence
 
-from sglang_gdn_cache.core.placement.exact import RANK, Place, Placement, Point, Prompt, Saved
+from sglang_gdn_cache.core.placement.exact import RANK, Place, Placement, Prompt, Saved, Target
 
 
 class GridPlacement(Placement):
     cuts = True
 
-    def points(self, prompt: Prompt) -> list[Point]:
+    def targets(self, prompt: Prompt) -> list[Target]:
         wanted = [
             (depth // self.page * self.page, place)
             for depth, place in self._grid_candidates(prompt)
             if depth is not None
         ]
-        points: list[Point] = []
+        targets: list[Target] = []
         for depth, place in sorted(wanted, key=lambda w: (w[0], RANK[w[1]])):
-            previous = points[-1].depth if points else prompt.restored
+            previous = targets[-1].depth if targets else prompt.restored
             if depth <= previous:
                 continue
             if place is Place.HINT:
-                points.append(Point(depth, place, True))
+                targets.append(Target(depth, place, True))
             elif self._cell(prompt, depth) > self._cell(prompt, previous):
-                gains = place is not Place.MESSAGE and depth - previous >= self.split_tokens
-                points.append(Point(depth, place, gains))
-            elif points and place is Place.PROMPT and not points[-1].worth_a_forward:
-                # The earlier point now stands in for the prompt's end, and takes its place.
-                points[-1] = Point(previous, place)
-        return points
+                gains = place is not Place.MESSAGE and depth - previous >= self.worthwhile_tokens
+                targets.append(Target(depth, place, gains))
+            elif targets and place is Place.PROMPT and not targets[-1].worth_a_forward:
+                # The earlier target now stands in for the prompt's end, and takes its place.
+                targets[-1] = Target(previous, place)
+        return targets
 
-    def cut(self, points: Sequence[Point], start: int, end: int) -> int | None:
+    def cut(self, targets: Sequence[Target], start: int, end: int) -> int | None:
         inside = [
-            point
-            for point in points
-            if start < point.depth < end and (point.worth_a_forward or point.place is Place.PROMPT)
+            target
+            for target in targets
+            if start < target.depth < end
+            and (target.worth_a_forward or target.place is Place.PROMPT)
         ]
         cuts = [
-            point
-            for point in inside
-            if point.place is not Place.PROMPT
-            and (point is not inside[-1] or self._needs_exact_end(point, start))
+            target
+            for target in inside
+            if target.place is not Place.PROMPT
+            and (target is not inside[-1] or self._needs_exact_end(target, start))
         ]
         if len(cuts) > 1 and not self._needs_exact_end(cuts[0], start):
             return cuts[1].depth  # The first rides along as this forward's snapshot.
         return cuts[0].depth if cuts else None
 
-    def saves(self, points: Sequence[Point], start: int, end: int, saved: int, more: bool) -> Saved:
+    def saves(
+        self, targets: Sequence[Target], start: int, end: int, saved: int, more: bool
+    ) -> Saved:
         snapshots = [
-            point._replace(depth=depth)
-            for point in points
-            if point.depth < end and (depth := self._snapshot_depth(start, point.depth))
+            target._replace(depth=depth)
+            for target in targets
+            if target.depth < end and (depth := self._snapshot_depth(start, target.depth))
         ]
         snapshot = min(snapshots, key=_precedence, default=None)
         # The next forward can take no snapshot this close to its start.
-        ahead = [point for point in points if 0 <= point.depth - end < self.grid]
+        ahead = [target for target in targets if 0 <= target.depth - end < self.grid]
         promotion = min(ahead, key=_precedence, default=None)
         if promotion is not None:
             promotion = promotion._replace(depth=end)
@@ -81,14 +84,16 @@ class GridPlacement(Placement):
             *((hint, Place.HINT) for hint in prompt.hints if hint <= near_end),
             (min(branch, tail), Place.BRANCH),
             (tail, Place.PROMPT),
-            *self._marked(bounds),
+            *self._at_boundaries(bounds),
         ]
 
     def _cell(self, prompt: Prompt, depth: int) -> int:
         return (depth - prompt.restored) // self.grid
 
-    def _needs_exact_end(self, point: Point, start: int) -> bool:
-        return point.place is Place.HINT and self._snapshot_depth(start, point.depth) != point.depth
+    def _needs_exact_end(self, target: Target, start: int) -> bool:
+        return (
+            target.place is Place.HINT and self._snapshot_depth(start, target.depth) != target.depth
+        )
 
     def _snapshot_depth(self, start: int, limit: int) -> int | None:
         """The deepest page boundary up to `limit` that a forward from `start` can snapshot."""
@@ -96,5 +101,5 @@ class GridPlacement(Placement):
         return depth if depth > start and depth % self.page == 0 else None
 
 
-def _precedence(point: Point) -> tuple[bool, int]:
-    return not point.worth_a_forward and point.place is not Place.PROMPT, RANK[point.place]
+def _precedence(target: Target) -> tuple[bool, int]:
+    return not target.worth_a_forward and target.place is not Place.PROMPT, RANK[target.place]

@@ -7,19 +7,21 @@ from msgspec import Struct
 
 from sglang_gdn_cache.core.prefix import fingerprint
 from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
-from sglang_gdn_cache.core.request import Request, Trace
+from sglang_gdn_cache.core.request import Request, Signature
 
 _WINDOW = 4
 _PER_SHELF = 16
 _SHELF_BITS = 3
 
 
-def trace_of(request: Request, depth: int) -> Trace:
-    return Trace(request.prefix(depth), _shelf(request, _anchor(depth)), _ending(request, depth))
+def signature_of(request: Request, depth: int) -> Signature:
+    return Signature(
+        request.prefix(depth), _shelf(request, _anchor(depth)), _ending(request, depth)
+    )
 
 
 class _Record(Struct, gc=False):
-    trace: Trace
+    signature: Signature
     reason: Reason
     tier: Tier | None
 
@@ -37,12 +39,14 @@ class Evidence:
         self._anchors: list[int] = []
         """The round depths that have had a shelf, in order."""
 
-    def record(self, trace: Trace, reason: Reason, tier: Tier | None = None) -> None:
-        if shelf := self._shelves.pop(trace.shelf, ()):
-            shelf = tuple(record for record in shelf if record.trace != trace)[1 - _PER_SHELF :]
-        elif (anchor := _anchor(trace.prefix.depth)) not in self._anchors:
+    def record(self, signature: Signature, reason: Reason, tier: Tier | None = None) -> None:
+        if shelf := self._shelves.pop(signature.shelf, ()):
+            shelf = tuple(record for record in shelf if record.signature != signature)[
+                1 - _PER_SHELF :
+            ]
+        elif (anchor := _anchor(signature.prefix.depth)) not in self._anchors:
             insort(self._anchors, anchor)
-        self._shelves[trace.shelf] = (*shelf, _Record(trace, reason, tier))
+        self._shelves[signature.shelf] = (*shelf, _Record(signature, reason, tier))
         if len(self._shelves) > self._capacity:
             self._shelves.popitem(last=False)
 
@@ -53,12 +57,12 @@ class Evidence:
             if anchor < shallowest:
                 break
             if shelf := self._shelves.get(_shelf(request, anchor)):
-                for record in sorted(shelf, key=lambda each: -each.trace.prefix.depth):
-                    trace, depth = record.trace, record.trace.prefix.depth
+                for record in sorted(shelf, key=lambda each: -each.signature.prefix.depth):
+                    signature, depth = record.signature, record.signature.prefix.depth
                     if (
                         restored < depth <= limit
-                        and _ending(request, depth) == trace.ending
-                        and request.prefix(depth) == trace.prefix
+                        and _ending(request, depth) == signature.ending
+                        and request.prefix(depth) == signature.prefix
                     ):
                         return Loss(depth, record.reason, record.tier)
         return None

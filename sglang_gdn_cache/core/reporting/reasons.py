@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from sglang_gdn_cache.core.reporting.repeats import Repeat
+
 # Unrelated prompts share this much by their template's opening, or by chance.
 INCIDENTAL_TOKENS = 16
 
@@ -50,6 +52,29 @@ class Loss(NamedTuple):
     reason: Reason
     tier: Tier | None = None
     """Where it was last, on a server with a host tier."""
+
+
+class Report(NamedTuple):
+    """How much of a request's prompt was reused, and why no more was."""
+
+    kv_matched: int
+    restored: int
+    reason: Reason
+    repeat: Repeat | None = None
+    tier: Tier | None = None
+    """Where the restored checkpoint came from."""
+    lost_in: Tier | None = None
+
+    def as_json(self) -> dict[str, object]:
+        fields: dict[str, object] = {"kv_matched": self.kv_matched, "restored": self.restored}
+        fields["reason"] = self.reason.value
+        if self.tier is not None:
+            fields["tier"] = self.tier.value
+        if self.lost_in is not None:
+            fields["lost_in"] = self.lost_in.value
+        if self.repeat is not None:
+            fields |= {"parted_at": self.repeat.parted_at, "repeated": self.repeat.tokens}
+        return fields
 
 
 def explain(kv_matched: int, restored: int, loss: Loss | None, slack: int) -> tuple[Reason, int]:

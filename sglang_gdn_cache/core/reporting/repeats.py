@@ -42,10 +42,14 @@ _Passage = tuple[int, int, tuple[int, ...], int]
 """Its end, the digest of its prompt up to there, those up to each rung, and that of its key."""
 
 
+InReply = Callable[[array, int], bool]
+"""Says whether the first so many tokens of a prompt end inside one of the model's replies."""
+
+
 class Repeats:
     def __init__(
         self,
-        in_reply: "Callable[[array[int], int], bool]" = lambda tokens, depth: False,
+        in_reply: InReply = lambda tokens, depth: False,
         passages: int = 1 << 15,
     ) -> None:
         """Remembers at least the latest `passages`, and at most twice as many.

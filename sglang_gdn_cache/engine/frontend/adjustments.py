@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from enum import StrEnum, auto
 
-from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
+from sglang_gdn_cache.core import METRIC_PREFIX
 
 METRIC = f"{METRIC_PREFIX}adjusted_fields_total"
 _MOST_SENTENCES = 8

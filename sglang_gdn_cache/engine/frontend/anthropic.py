@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.hints import depth_of
-from sglang_gdn_cache.engine.frontend.marks import HOUR, Json
+from sglang_gdn_cache.engine.frontend.marks import HOUR
 
 
 def take_zero_max_tokens(body: Json) -> bool:

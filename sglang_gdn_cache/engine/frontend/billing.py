@@ -7,7 +7,7 @@ request to another API keeps it as a text part, or joins the parts with a newlin
 import re
 from collections.abc import Iterator
 
-from sglang_gdn_cache.engine.seams.client_shapes import Json
+from sglang_gdn_cache.engine.frontend import Json
 
 _BLOCK = re.compile(
     r"""

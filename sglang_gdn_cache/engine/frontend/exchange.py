@@ -5,10 +5,13 @@ from enum import Enum, auto
 
 from starlette.types import Message
 
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments
 from sglang_gdn_cache.engine.frontend.keepalive import KeepAlive
-from sglang_gdn_cache.engine.frontend.marks import Json, Mark
+from sglang_gdn_cache.engine.frontend.marks import Mark
 
+REPORT_KEY = "gdn_cache"
+"""Where a reply, or its `meta_info`, holds the report."""
 SCOPE_KEY = "gdn_cache"
 """Where an ASGI scope holds its exchange."""
 

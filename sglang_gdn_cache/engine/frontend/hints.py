@@ -1,14 +1,15 @@
 """Depths at which a client asks for a checkpoint."""
 
 import reprlib
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from itertools import zip_longest
+from typing import cast
 
-from sglang_gdn_cache.core.eviction.priorities import PLAIN_TTL
-from sglang_gdn_cache.engine.frontend import prompts
-from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.seams.client_shapes import Generation, Json
-from sglang_gdn_cache.engine.seams.shapes import Req
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.req import Req
+
+from sglang_gdn_cache.core import PLAIN_TTL
+from sglang_gdn_cache.engine.frontend import Json, prompts
 
 # A key of `custom_params`, which /generate, the OpenAI routes and Engine all carry to the Req.
 FIELD = "gdn_checkpoints"
@@ -17,11 +18,6 @@ MAX_HINTS = 4
 _MARKS = "gdn_marks"
 # Internal: the lifetime in seconds of each of the client's own hints, and then of each mark's.
 _TTLS = "gdn_ttls"
-
-
-def positions_of(req: Req) -> tuple[int, ...]:
-    """The depths that the client named, in rising order."""
-    return tuple(sorted(ttls_of(req)))
 
 
 def ttls_of(req: Req) -> dict[int, int]:
@@ -72,26 +68,14 @@ def check(hints: object, prompt_len: int) -> None:
             )
 
 
-def check_request(obj: Generation, input_ids: Sized | None) -> None:
+def check_request(obj: GenerateReqInput, input_ids: Sized | None) -> None:
     """Refuse a bad hint in the tokenizer manager, where a `ValueError` becomes a 400."""
     if input_ids is None:
         return
     prompts.check_tokenized(obj, input_ids)
-    hints = _hints_in((obj.sampling_params or {}).get("custom_params"))
+    hints = _hints_in(cast(Json, obj.sampling_params or {}).get("custom_params"))
     if hints is not None:
         check(hints, len(input_ids))
-
-
-def validate_request(
-    original: Callable[..., None],
-    manager: object,
-    obj: Generation,
-    input_ids: Sized | None,
-    **kwargs: object,
-) -> None:
-    if settings.enabled():
-        check_request(obj, input_ids)
-    original(manager, obj, input_ids, **kwargs)
 
 
 def _hints_in(custom_params: object) -> object:

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sglang_gdn_cache.affinity import is_overloaded
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
-from sglang_gdn_cache.engine.frontend.marks import Json
 
 
 def key_of(body: Json, adjusted: Adjustments) -> str | None:

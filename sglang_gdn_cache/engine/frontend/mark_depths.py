@@ -19,7 +19,8 @@ from typing import Any
 import meteorjson
 import numpy as np
 
-from sglang_gdn_cache.engine.frontend.marks import Json, Path
+from sglang_gdn_cache.engine.frontend import Json
+from sglang_gdn_cache.engine.frontend.marks import Path
 
 Tokenize = Callable[[Json], Sequence[int]]
 _Place = tuple[float, ...]

@@ -2,17 +2,17 @@
 
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, takewhile
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_gdn_cache.core.placement.exact import Boundaries
-from sglang_gdn_cache.engine.seams.client_shapes import Json, Tokenizer
+from sglang_gdn_cache.core import Boundaries
+from sglang_gdn_cache.engine.frontend import Json
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,18 @@ Message = tuple[str, str] | Json
 # A probe's contents. No template holds them, and trimming leaves them whole.
 _SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "ProbeS0", "ProbeQ1", "ProbeA2", "ProbeQ3"
 _REASONING, _RESULT = "ProbeR4", "ProbeT5"
+
+
+class Tokenizer(Protocol):
+    """What is used of a tokenizer from `transformers`."""
+
+    added_tokens_decoder: Mapping[int, object]
+    all_special_ids: Sequence[int]
+    bos_token_id: int | None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> Sequence[int]: ...
+    def decode(self, token_ids: Sequence[int]) -> str: ...
+    def apply_chat_template(self, conversation: Sequence[object], **options: object) -> object: ...
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from sglang_gdn_cache.core.eviction.priorities import PLAIN_TTL
+from sglang_gdn_cache.core import PLAIN_TTL
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.adjustments import Adjustments, Field
-from sglang_gdn_cache.engine.seams.client_shapes import Json as Json
 
 Path = tuple[str | int, ...]
 """The keys from a body to a tool or block, such as `("messages", 2, "content", 0)`."""

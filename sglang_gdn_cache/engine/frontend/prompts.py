@@ -6,10 +6,10 @@ What SGLang refuses by itself, such as an empty text, is left to it.
 import reprlib
 from collections.abc import Sized
 
-from sglang_gdn_cache.engine.seams.client_shapes import Generation
+from sglang.srt.managers.io_struct import GenerateReqInput
 
 
-def check(request: Generation, vocabulary: int) -> None:
+def check(request: GenerateReqInput, vocabulary: int) -> None:
     """Raise a `ValueError` that names the first bad token id. No part of its batch has run."""
     ids = request.input_ids
     if isinstance(ids, list) and ids and isinstance(ids[0], list):
@@ -19,7 +19,7 @@ def check(request: Generation, vocabulary: int) -> None:
         _check_ids("The prompt", ids, vocabulary)
 
 
-def check_tokenized(request: Generation, input_ids: Sized) -> None:
+def check_tokenized(request: GenerateReqInput, input_ids: Sized) -> None:
     """SGLang lets an empty member of a batch through, and a text that makes no tokens."""
     session = getattr(request, "session_params", None)
     has_history = isinstance(session, dict) and session.get("id")

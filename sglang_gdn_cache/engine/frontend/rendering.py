@@ -3,21 +3,20 @@
 import asyncio
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from sglang.srt.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from sglang.srt.entrypoints.anthropic.serving import AnthropicServing
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, ResponsesRequest
+from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
+from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 from starlette.datastructures import State
 
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.exchange import Api
 from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths
-from sglang_gdn_cache.engine.frontend.marks import Json, Path, content_key
-from sglang_gdn_cache.engine.seams import backport
-from sglang_gdn_cache.engine.seams.client_shapes import (
-    ChatServing,
-    MessagesServing,
-    Prompt,
-    ResponsesServing,
-)
+from sglang_gdn_cache.engine.frontend.marks import Path, content_key
+from sglang_gdn_cache.engine.seams import uses
 
 
 def hints_for(
@@ -42,22 +41,27 @@ def _depths(api: Api, serving: object) -> MarkDepths:
     return MarkDepths(functools.partial(_TOKENIZERS[api], serving))
 
 
-def _messages(serving: MessagesServing, body: Json) -> Sequence[int]:
-    chat = serving.openai_serving_chat
-    return _ids(chat, render_chat(chat, as_chat(serving, AnthropicMessagesRequest(**body))))
+@uses(AnthropicServing, "_convert_to_chat_completion_request")
+def _messages(serving: AnthropicServing, body: Json) -> Sequence[int]:
+    """Tokenize a body of Anthropic's API as its route does, to find a mark's depth."""
+    request = serving._convert_to_chat_completion_request(AnthropicMessagesRequest(**body))
+    return _render(serving.openai_serving_chat, request)
 
 
-def _chat(serving: ChatServing, body: Json) -> Sequence[int]:
-    return _ids(serving, render_chat(serving, ChatCompletionRequest(**body)))
+def _chat(serving: OpenAIServingChat, body: Json) -> Sequence[int]:
+    return _render(serving, ChatCompletionRequest(**body))
 
 
-def _responses(serving: ResponsesServing, body: Json) -> Sequence[int]:
+@uses(OpenAIServingResponses, "_make_request")
+def _responses(serving: OpenAIServingResponses, body: Json) -> Sequence[int]:
+    """Tokenize a body of the Responses API as its route does, to find a mark's depth."""
     items = [
         _renamed(item, "content", "output") if item.get("type", "").endswith("_output") else item
         for item in body["messages"]
     ]
+    request, tokenizer = ResponsesRequest(**body, input=items), serving.tokenizer_manager.tokenizer
     # The method awaits nothing, and this thread has no loop.
-    prompt = asyncio.run(render_response(serving, ResponsesRequest(**body, input=items)))
+    _, (prompt,), _, _ = asyncio.run(serving._make_request(request, None, tokenizer))
     return _ids(serving, prompt)
 
 
@@ -68,25 +72,14 @@ _TOKENIZERS: dict[Api, Callable[..., Sequence[int]]] = {
 }
 
 
-@backport
-def as_chat(serving: MessagesServing, request: object) -> object:
-    return serving._convert_to_chat_completion_request(request)
-
-
-@backport
-def render_chat(serving: ChatServing, request: object) -> Prompt:
+@uses(OpenAIServingChat, "_convert_to_internal_request")
+def _render(serving: OpenAIServingChat, request: ChatCompletionRequest) -> Sequence[int]:
+    """Tokenize a chat as its route does, to find a mark's depth."""
     internal, _ = serving._convert_to_internal_request(request)
-    return internal.input_ids or internal.text
+    return _ids(serving, internal.input_ids or internal.text)
 
 
-@backport
-async def render_response(serving: ResponsesServing, request: object) -> Prompt:
-    tokenizer = serving.tokenizer_manager.tokenizer
-    _, (prompt,), _, _ = await serving._make_request(request, None, tokenizer)
-    return prompt
-
-
-def _ids(serving: ChatServing, prompt: Prompt) -> Sequence[int]:
+def _ids(serving: OpenAIServingChat, prompt: Any) -> Sequence[int]:
     return serving.tokenizer_manager.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
 

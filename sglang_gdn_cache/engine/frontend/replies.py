@@ -4,10 +4,9 @@ import re
 
 import meteorjson
 
+from sglang_gdn_cache.engine.frontend import Json
 from sglang_gdn_cache.engine.frontend.anthropic import count_creation
-from sglang_gdn_cache.engine.frontend.exchange import Api, Exchange
-from sglang_gdn_cache.engine.frontend.marks import Json
-from sglang_gdn_cache.engine.hooks.report import KEY
+from sglang_gdn_cache.engine.frontend.exchange import REPORT_KEY, Api, Exchange
 
 # A whole reply, a line of Ollama's stream, or the data of a server-sent event.
 _PAYLOAD = re.compile(rb"^(data: )?(\{.*\})$", re.MULTILINE)
@@ -39,7 +38,7 @@ def _add_reports(exchange: Exchange, payload: Json) -> None:
     for index, holder in _holders(exchange.api, payload):
         if index in exchange.reports and index not in exchange.reported:
             exchange.reported.add(index)
-            holder[KEY] = report = exchange.reports[index]
+            holder[REPORT_KEY] = report = exchange.reports[index]
             if exchange.api is Api.MESSAGES:
                 count_creation(holder["usage"], report.get("saved", 0), exchange.ttls())
                 if exchange.only_warms:

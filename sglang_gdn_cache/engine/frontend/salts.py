@@ -1,12 +1,12 @@
 """Gives a request the `cache_salt` of its body, on the routes whose own code would drop it."""
 
 import reprlib
-from collections.abc import Callable
 
-from sglang_gdn_cache.engine.frontend import keys
-from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.seams.client_shapes import Embedding, Generation, Json
-from sglang_gdn_cache.engine.seams.shapes import Req
+from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+from sglang.srt.managers.req import Req
+
+from sglang_gdn_cache.engine.frontend import Json, keys
+from sglang_gdn_cache.engine.seams import writes
 
 FIELD = "cache_salt"
 # Internal. An embedding request has no field for a salt, so it travels in `custom_params`.
@@ -19,8 +19,12 @@ def salt_in(body: Json) -> object:
     return options.get(FIELD) if salt in (None, "") and isinstance(options, dict) else salt
 
 
-def apply(obj: Generation, salt: object, instances: object) -> None:
-    """Raises a `ValueError` for a bad salt. Each of Vertex's `instances` may have its own."""
+@writes(GenerateReqInput, "cache_salt")
+def apply(obj: GenerateReqInput, salt: object, instances: object) -> None:
+    """Give `obj` the salt that its route has dropped. Raises a `ValueError` for a bad one.
+
+    Each of Vertex's `instances` may have a salt of its own.
+    """
     if obj.cache_salt in (None, ""):
         # SGLang checks a list, which has a salt for each prompt of a batch.
         obj.cache_salt = salt if instances and isinstance(salt, list) else _checked(salt)
@@ -31,22 +35,20 @@ def apply(obj: Generation, salt: object, instances: object) -> None:
             obj.cache_salt = [each or common for each in own]
 
 
-def carry(obj: Embedding, salt: object) -> None:
-    """Send an embedding request's salt to the scheduler, where `separate` applies it."""
+@writes(EmbeddingReqInput, "sampling_params")
+def carry(obj: EmbeddingReqInput, salt: object) -> None:
+    """Send an embedding request's salt to the scheduler, where `carried_key` reads it."""
     if salt := _checked(salt):
         given = obj.sampling_params = obj.sampling_params or {}
         for params in given if isinstance(given, list) else [given]:
             params["custom_params"] = (params.get("custom_params") or {}) | {_CARRIED: salt}
 
 
-def separate(original: Callable[..., None], scheduler: object, req: Req) -> None:
-    """Runs in the scheduler on each new request, before it is matched."""
+def carried_key(req: Req) -> str:
+    """What the salt that `carry` has sent adds to a request's `extra_key`. Empty without one."""
     params = req.sampling_params.custom_params
     salt = params.get(_CARRIED) if isinstance(params, dict) else None
-    if isinstance(salt, str) and settings.enabled():
-        # SGLang reads an adapter's id off the key's end.
-        req.extra_key = f"{keys.separated(FIELD, salt)}{req.extra_key or ''}"
-    original(scheduler, req)
+    return str(keys.separated(FIELD, salt)) if isinstance(salt, str) else ""
 
 
 def _checked(salt: object) -> str | None:

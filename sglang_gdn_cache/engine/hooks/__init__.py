@@ -1,1 +1,1 @@
-"""Every wrapper of one of SGLang's functions. Each passes through while the cache is off."""
+"""Every wrapper of one of SGLang's functions. Most pass through while the cache is off."""

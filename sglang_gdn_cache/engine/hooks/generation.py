@@ -1,21 +1,28 @@
-"""The wrapper of `generate_request`, through which every route and the `Engine` reach the model."""
+"""The wrappers of the tokenizer manager, through which all routes and `Engine` reach the model."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sized
+from typing import cast
 
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.requests import Request
 
-from sglang_gdn_cache.engine.frontend import hints, keys, marks, prompts, rendering, salts
+from sglang_gdn_cache.engine.frontend import Json, hints, keys, marks, prompts, rendering, salts
 from sglang_gdn_cache.engine.frontend.adjustments import Field
-from sglang_gdn_cache.engine.frontend.exchange import REPORTING, SCOPE_KEY, Api, Exchange
-from sglang_gdn_cache.engine.frontend.marks import Json, Mark
+from sglang_gdn_cache.engine.frontend.exchange import (
+    REPORT_KEY,
+    REPORTING,
+    SCOPE_KEY,
+    Api,
+    Exchange,
+)
+from sglang_gdn_cache.engine.frontend.marks import Mark
 from sglang_gdn_cache.engine.hooks import routes
-from sglang_gdn_cache.engine.hooks.report import KEY
 from sglang_gdn_cache.engine.launch import settings
-from sglang_gdn_cache.engine.seams.client_shapes import Embedding, Generation, TokenizerManager
+from sglang_gdn_cache.engine.seams import wraps, writes
 
 logger = logging.getLogger(__name__)
 
@@ -26,19 +33,34 @@ _OPEN_WITH_THEIR_FIRST_OUTPUT = (Api.CHAT, Api.COMPLETIONS)
 _affinity = keys.Affinity()
 
 
+@wraps(TokenizerManager, "generate_request")
 def generate_request(
     original: Callable[..., Outputs],
     manager: TokenizerManager,
     obj: object,
     request: Request | None = None,
 ) -> Outputs:
+    """Refuse a prompt that would stop the scheduler, and apply a body's salt, key and marks."""
     if settings.enabled():
         if isinstance(obj, GenerateReqInput):
             return _generate(original, manager, obj, request)
         if isinstance(obj, EmbeddingReqInput) and (exchange := _exchange_of(request)):
-            embedding: Embedding = obj
-            salts.carry(embedding, exchange.salt)
+            salts.carry(obj, exchange.salt)
     return original(manager, obj, request)
+
+
+@wraps(TokenizerManager, "_validate_one_request")
+def validate_request(
+    original: Callable[..., None],
+    manager: TokenizerManager,
+    obj: GenerateReqInput,
+    input_ids: Sized | None,
+    **kwargs: object,
+) -> None:
+    """Refuse a bad hint with a 400, now that the prompt's length is known."""
+    if settings.enabled():
+        hints.check_request(obj, input_ids)
+    original(manager, obj, input_ids, **kwargs)
 
 
 def _exchange_of(request: Request | None) -> Exchange | None:
@@ -48,7 +70,7 @@ def _exchange_of(request: Request | None) -> Exchange | None:
 async def _generate(
     original: Callable[..., Outputs],
     manager: TokenizerManager,
-    obj: Generation,
+    obj: GenerateReqInput,
     request: Request | None,
 ) -> Outputs:
     exchange = _exchange_of(request)
@@ -67,7 +89,7 @@ async def _generate(
             _apply_key(exchange, obj, manager.elastic_worker_count, stack)
             await _apply_marks(exchange, obj, request)
             if exchange.api is Api.RESPONSES:
-                routes.keep_for_retrieval(obj.rid, exchange)
+                routes.keep_for_retrieval(str(obj.rid), exchange)
             await exchange.accept()
             if obj.stream and exchange.api in _OPEN_WITH_THEIR_FIRST_OUTPUT:
                 exchange.client.watch()
@@ -80,16 +102,18 @@ async def _generate(
             yield output
 
 
-async def _apply_salt(exchange: Exchange, obj: Generation, request: Request) -> None:
+async def _apply_salt(exchange: Exchange, obj: GenerateReqInput, request: Request) -> None:
     if exchange.api is Api.TRANSCRIPTIONS:
         exchange.salt = (await request.form()).get(salts.FIELD)
     instances = exchange.body.get("instances") if exchange.api is Api.VERTEX else None
     salts.apply(obj, exchange.salt, instances)
 
 
+@writes(GenerateReqInput, "extra_key", "routed_dp_rank")
 def _apply_key(
-    exchange: Exchange, obj: Generation, ranks: int, stack: contextlib.AsyncExitStack
+    exchange: Exchange, obj: GenerateReqInput, ranks: int, stack: contextlib.AsyncExitStack
 ) -> None:
+    """Let `prompt_cache_key` pick a data-parallel rank and, on request, a namespace."""
     if exchange.api in _OPENAI and (key := keys.key_of(exchange.body, exchange.adjusted)):
         if settings.current().keys == "separate":
             obj.extra_key = keys.separated(obj.extra_key, key)
@@ -98,12 +122,14 @@ def _apply_key(
             obj.routed_dp_rank = stack.enter_context(_affinity.rank_for(key, ranks))
 
 
-async def _apply_marks(exchange: Exchange, obj: Generation, request: Request) -> None:
+@writes(GenerateReqInput, "sampling_params")
+async def _apply_marks(exchange: Exchange, obj: GenerateReqInput, request: Request) -> None:
+    """Pass a body's marks on as hints, and let a request that only warms generate nothing."""
     options = marks.Options()
     if exchange.api in _OPENAI:
         options = marks.cache_options(exchange.body, exchange.adjusted)
     if exchange.only_warms or options.prewarm:
-        obj.sampling_params |= {"max_new_tokens": 0, "min_new_tokens": 0}
+        obj.sampling_params = _sampling(obj) | {"max_new_tokens": 0, "min_new_tokens": 0}
     try:
         if found := _marks_of(exchange, options):
             await _place(exchange, found, obj, request)
@@ -122,9 +148,11 @@ def _marks_of(exchange: Exchange, options: marks.Options) -> list[Mark]:
     return []
 
 
-async def _place(exchange: Exchange, found: list[Mark], obj: Generation, request: Request) -> None:
+async def _place(
+    exchange: Exchange, found: list[Mark], obj: GenerateReqInput, request: Request
+) -> None:
     """Turn the latest marks into hints, as many as there is room for."""
-    room, why = hints.room_for_marks(obj.sampling_params), f"the limit is {hints.MAX_HINTS} hints"
+    room, why = hints.room_for_marks(_sampling(obj)), f"the limit is {hints.MAX_HINTS} hints"
     if exchange.api is Api.CHAT and exchange.body.get("input_ids") is not None:
         room, why = 0, "input_ids is the prompt"
     surplus = max(len(found) - room, 0)
@@ -142,13 +170,18 @@ async def _place(exchange: Exchange, found: list[Mark], obj: Generation, request
             marks.leave_out(mark.path, "its depth in the prompt is unknown", exchange.adjusted)
         else:
             exchange.hints[mark] = hint
-    hints.add(obj.sampling_params, exchange.ttls())
+    hints.add(_sampling(obj), exchange.ttls())
+
+
+def _sampling(obj: GenerateReqInput) -> Json:
+    """The routes that read marks give all the prompts of a body the same parameters."""
+    return cast(Json, obj.sampling_params)
 
 
 def _note_reports(exchange: Exchange, output: Json | list[Json]) -> None:
     for position, each in enumerate(output if isinstance(output, list) else [output]):
         index, info = each.get("index", position), each["meta_info"]
-        if index in exchange.reports or (report := info.get(KEY)) is None:
+        if index in exchange.reports or (report := info.get(REPORT_KEY)) is None:
             continue
         for mark, hint in list(exchange.hints.items()):
             if hints.depth_of(hint, info["prompt_tokens"]) is None:

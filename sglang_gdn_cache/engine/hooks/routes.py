@@ -6,16 +6,17 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import HTTPException
 from fastapi.routing import APIRoute
+from sglang.srt.entrypoints.http_server import ORJSONRequest, ORJSONRoute
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from sglang_gdn_cache.engine.frontend import adjustments, anthropic, billing, keepalive, salts
+from sglang_gdn_cache.engine.frontend import Json, adjustments, anthropic, billing, keepalive, salts
 from sglang_gdn_cache.engine.frontend.exchange import REPORTING, SCOPE_KEY, Api, Exchange
-from sglang_gdn_cache.engine.frontend.marks import Json
 from sglang_gdn_cache.engine.frontend.replies import with_reports
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.seams import wraps
 
 # By the name of the route's function, since some paths can be configured. Any other route gets
 # its salt honoured and its stream kept alive, and nothing else.
@@ -44,6 +45,7 @@ _STORED_REPORTS = 16384
 _stored: OrderedDict[str, dict[int, Json]] = OrderedDict()
 
 
+@wraps(ORJSONRoute, "handle")
 async def handle(
     original: Callable[..., Awaitable[None]],
     route: APIRoute,
@@ -51,6 +53,7 @@ async def handle(
     receive: Receive,
     send: Send,
 ) -> None:
+    """Write the report into a reply, keep a silent stream alive, and turn a refusal into a 400."""
     if not settings.enabled():
         return await original(route, scope, receive, send)
     api = APIS.get(route.name, Api.OTHER)
@@ -89,14 +92,15 @@ async def _serve(
     await JSONResponse({"error": error}, 400)(scope, receive, exchange.client.send)
 
 
+@wraps(ORJSONRequest, "json")
 async def read_body(original: Callable[..., Awaitable[object]], request: Request) -> object:
+    """Keep the fields that SGLang's models drop, and edit a body before they validate it."""
     body = await original(request)
-    note_body(request, body)
+    _note_body(request, body)
     return body
 
 
-def note_body(request: Request, body: object) -> None:
-    """Runs before SGLang validates the body."""
+def _note_body(request: Request, body: object) -> None:
     exchange: Exchange | None = request.scope.get(SCOPE_KEY)
     if exchange is None or exchange.api is Api.NATIVE or not isinstance(body, dict):
         return
@@ -114,7 +118,7 @@ def note_body(request: Request, body: object) -> None:
 
 
 def keep_for_retrieval(response_id: str, exchange: Exchange) -> None:
-    """The Responses API serves a reply again by its id, and a background one only so."""
+    """Keep a reply's reports, since the Responses API can serve the reply again by its id."""
     _stored[response_id] = exchange.reports
     if len(_stored) > _STORED_REPORTS:
         _stored.popitem(last=False)

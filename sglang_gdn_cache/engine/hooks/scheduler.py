@@ -1,52 +1,63 @@
-"""The scheduler-side wrappers, which make the calls that a patched SGLang makes itself.
-
-Each passes straight through for any cache but ours.
-"""
+"""The wrappers of the scheduler's loop. Each passes straight through for any cache but ours."""
 
 from collections.abc import Callable
 
-from sglang.srt.managers.schedule_batch import _MambaRadixCacheV2TrackEntry
+from sglang.srt.managers import schedule_batch
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
 
+from sglang_gdn_cache.engine.scheduler.admission import GdnPrefillAdder
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
-from sglang_gdn_cache.engine.seams.shapes import Batch, Req, Scheduler
+from sglang_gdn_cache.engine.seams import uses, wraps
 
 Original = Callable[..., object]
 
-_NO_TRACKING = _MambaRadixCacheV2TrackEntry(track_mask=False, track_position=-1, track_seqlen=-1)
 
-
+@wraps(Scheduler, "get_prefill_adder_class")
 def prefill_adder_class(original: Original, scheduler: Scheduler) -> object:
-    if isinstance(scheduler.tree_cache, GdnRadixCache):
-        return scheduler.tree_cache.get_prefill_adder_class()
-    return original(scheduler)
+    """Admit requests with our adder, which pins a hit, cuts a prefill and makes requests wait."""
+    is_ours = isinstance(scheduler.tree_cache, GdnRadixCache)
+    return GdnPrefillAdder if is_ours else original(scheduler)
 
 
-def no_tracking(original: Original, batch: Batch, req: Req) -> object:
-    return _NO_TRACKING if isinstance(batch.tree_cache, GdnRadixCache) else original(batch, req)
+@wraps(ScheduleBatch, "_mamba_radix_cache_v2_req_prepare_for_extend")
+@uses(schedule_batch, "_MambaRadixCacheV2TrackEntry")
+def no_tracking(original: Original, batch: ScheduleBatch, req: Req) -> object:
+    """Take none of stock's snapshots, which go to tracking slots that requests no longer hold."""
+    if not isinstance(batch.tree_cache, GdnRadixCache):
+        return original(batch, req)
+    return schedule_batch._MambaRadixCacheV2TrackEntry(
+        track_mask=False, track_position=-1, track_seqlen=-1
+    )
 
 
+@wraps(Scheduler, "run_batch")
 def run_batch(
-    original: Original, scheduler: Scheduler, batch: Batch, *args: object, **kwargs: object
+    original: Original, scheduler: Scheduler, batch: ScheduleBatch, *args: object, **kwargs: object
 ) -> object:
+    """Reserve and restore just before a launch, and freeze the promoted slots just after it."""
     cache = scheduler.tree_cache
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, *args, **kwargs)
     if not cache.states.fences.launched:
         # The schedule stream is final only once the loop runs.
-        cache.attach_streams(scheduler.schedule_stream, scheduler.forward_stream)
+        cache.states.attach_streams(scheduler.schedule_stream, scheduler.forward_stream)
     cache.before_launch(batch)
     result = original(scheduler, batch, *args, **kwargs)
     cache.after_launch(batch)
     return result
 
 
+@wraps(Scheduler, "process_batch_result")
 def process_batch_result(
-    original: Original, scheduler: Scheduler, batch: Batch, result: object
+    original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: object
 ) -> object:
+    """End a step's pins, and publish its decode saves, when its result is processed."""
     cache = scheduler.tree_cache
     if not isinstance(cache, GdnRadixCache):
         return original(scheduler, batch, result)
-    cache.before_result(batch)
+    cache.before_result()
     outcome = original(scheduler, batch, result)
-    cache.after_result(batch)
+    cache.after_result()
     return outcome

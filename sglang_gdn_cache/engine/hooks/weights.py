@@ -1,48 +1,63 @@
 """Wrappers of SGLang's weight updates, after which nothing cached before may be used again.
 
-They run on a stock and a patched SGLang alike, and pass straight through for any cache but ours.
+Each passes straight through for any cache but ours.
 """
 
 import logging
 from collections.abc import Callable
+from typing import cast
 
+from sglang.srt.managers.io_struct import CheckWeightsReqInput
 from sglang.srt.managers.mm_schedule import clear_mm_embedding_cache
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.weight_updater import (
+    SchedulerWeightUpdaterManager as Updater,
+)
 
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
-from sglang_gdn_cache.engine.seams.tier_shapes import UpdatedScheduler, Updater, WeightCheck
+from sglang_gdn_cache.engine.seams import uses, wraps
 
 logger = logging.getLogger(__name__)
 
 Original = Callable[..., object]
 
 
-def loaded(original: Original, scheduler: UpdatedScheduler) -> None:
-    """By now the target, its draft and its adapters are loaded, and every host pool is there."""
+@wraps(Scheduler, "init_weight_updater")
+def loaded(original: Original, scheduler: Scheduler) -> None:
+    """Give storage the identity of the target, its draft and its adapters, now all are loaded."""
     original(scheduler)
-    cache = scheduler.tree_cache
-    if isinstance(cache, GdnRadixCache) and cache.host is not None:
+    if isinstance(cache := scheduler.tree_cache, TieredCache):
         cache.storage.start(Identity(cache, scheduler.weight_updater), cache.settings.adopt_store)
 
 
+@wraps(Updater, "update_weights_from_disk", "update_weights_from_ipc", "begin_weight_update")
 def update(original: Original, updater: Updater, recv_req: object) -> object:
-    """The outcome is ignored: a failed update may have written some weights, or on some ranks."""
+    """Drop what the old weights computed, whether or not SGLang flushes.
+
+    The outcome is ignored: a failed update may have written some weights, or on some ranks.
+    """
     try:
         return original(updater, recv_req)
     finally:
-        if isinstance(cache := updater.scheduler.tree_cache, GdnRadixCache):
+        if isinstance(cache := cast(Scheduler, updater.scheduler).tree_cache, GdnRadixCache):
             _forget_old_weights(cache, updater)
 
 
+@wraps(Updater, "update_weights_from_tensor", "update_weights_from_distributed")
+@wraps(Updater, "plugin_weight_update", "end_weight_update")
+@uses(Updater, "_session")
 def update_in_session(original: Original, updater: Updater, recv_req: object) -> object:
-    """SGLang rejects such a call outside a session, and then writes nothing."""
+    """Treat a call as an update if a session is open. SGLang rejects it otherwise."""
     if updater._session is None:
         return original(updater, recv_req)
     return update(original, updater, recv_req)
 
 
-def check(original: Original, updater: Updater, recv_req: WeightCheck) -> object:
-    """One action of `/weights_checker` overwrites the weights with noise."""
+@wraps(Updater, "check_weights")
+def check(original: Original, updater: Updater, recv_req: CheckWeightsReqInput) -> object:
+    """Treat as an update the action of `/weights_checker` that overwrites the weights."""
     if recv_req.action != "reset_tensors":
         return original(updater, recv_req)
     return update(original, updater, recv_req)
@@ -50,12 +65,14 @@ def check(original: Original, updater: Updater, recv_req: WeightCheck) -> object
 
 def _forget_old_weights(cache: GdnRadixCache, updater: Updater) -> None:
     generations = cache.generations
+    storage = cache.storage if isinstance(cache, TieredCache) else None
     if not (generations.is_used or generations.number):
-        cache.storage.flushed()  # The tree is empty, as it is if SGLang has just flushed it.
+        if storage is not None:  # The tree is empty, as it is if SGLang has just flushed it.
+            storage.flushed()
         return
     # Pipeline stages need not agree on whether they are idle.
     if cache.pp_size == 1 and updater.is_fully_idle(
-        ignore_waiting=updater.scheduler.pause_state.paused
+        ignore_waiting=cast(Scheduler, updater.scheduler).pause_state.paused
     ):
         updater.flush_cache(empty_cache=False)
     if generations.is_used:
@@ -66,6 +83,7 @@ def _forget_old_weights(cache: GdnRadixCache, updater: Updater) -> None:
             " Storage is off until the next flush." * cache.enable_storage,
         )
         generations.begin(generations.number + 1)
-        cache.storage.weights_changed()
+        if storage is not None:
+            storage.weights_changed()
         cache.manager.weights_changed(cache.requests.running)
         clear_mm_embedding_cache()

@@ -2,26 +2,24 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar, cast
 
 from sglang.srt.arg_groups.attention_hook import ssm_state_dtype
 from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cache_extra_buffer
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
 
-from sglang_gdn_cache.engine.seams.startup_shapes import Environment, ModelConfig, ServerArgs
-from sglang_gdn_cache.engine.seams.tier_shapes import WeightPlaces
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 
 
 @dataclass(frozen=True)
 class Launch:
-    given: ServerArgs
+    given: Arguments
     """The settings as the operator gave them."""
-    args: ServerArgs
+    args: Arguments
     """The settings with SGLang's decisions so far."""
     attached: str | None = None
     """A storage back end that is being attached to the running server."""
-    environment: ClassVar[Environment] = envs
 
     @property
     def storage(self) -> str | None:
@@ -30,7 +28,7 @@ class Launch:
     @property
     def hides_weights(self) -> bool:
         """Whether some weights are kept outside the model's parameters."""
-        args = cast(WeightPlaces, self.args)
+        args = self.args
         return bool(args.kt_weight_path or args.enable_paged_experts or args.offload_group_size > 0)
 
     @property
@@ -71,7 +69,7 @@ class Launch:
     @property
     def rounds_states(self) -> bool:
         """Whether a slot holds a state in fewer bits than a prefill carries it in."""
-        window = self.environment.SGLANG_MAMBA_CONV_DTYPE.get()
+        window = envs.SGLANG_MAMBA_CONV_DTYPE.get()
         exact = self.has_states and ssm_state_dtype(self.given) == "float32"
         return not exact or window not in ("float32", self.dtype)
 

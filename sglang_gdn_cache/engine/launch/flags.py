@@ -3,37 +3,16 @@
 import argparse
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import fields
 
+from sglang_gdn_cache.engine import version
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.settings import BACKEND, ENABLE_FLAG, Settings
-from sglang_gdn_cache.engine.seams.version import SUPPORTED, installed_version, is_supported
 
 
-def add_cli_args(original: Callable[..., None], parser: argparse.ArgumentParser) -> None:
-    original(parser)
-    add_options(parser, with_enable_flag=True)
-
-
-def from_cli_args(original: Callable[..., object], cls: type, args: argparse.Namespace) -> object:
-    read_options(args)
-    if getattr(args, "enable_gdn_cache", False):
-        args.radix_cache_backend = BACKEND
-    return original(cls, args)
-
-
-def from_keywords(kwargs: dict[str, object]) -> None:
-    """Turns `Engine(enable_gdn_cache=True)` into the keyword that a stock SGLang knows."""
-    if kwargs.pop("enable_gdn_cache", False):
-        _refuse_another(kwargs.get("radix_cache_backend"))
-        kwargs["radix_cache_backend"] = BACKEND
-
-
-def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None:
-    """A patched SGLang has the enabling flag already."""
+def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sglang-gdn-cache")
-    if with_enable_flag:
+    if not version.is_patched():  # A patched SGLang has this flag already.
         group.add_argument(
             ENABLE_FLAG,
             action="store_true",
@@ -55,10 +34,11 @@ def add_options(parser: argparse.ArgumentParser, with_enable_flag: bool) -> None
 
 
 def read_options(args: argparse.Namespace) -> None:
+    """Select the back end, and put each option that was given in its environment variable."""
     backend = getattr(args, "radix_cache_backend", None)
     if getattr(args, "enable_gdn_cache", False):
         _refuse_another(backend)
-        backend = BACKEND
+        backend = args.radix_cache_backend = BACKEND
     if backend == BACKEND:
         require_supported_sglang()
     for option in fields(Settings):
@@ -73,13 +53,16 @@ def read_options(args: argparse.Namespace) -> None:
     )
 
 
+def read_keywords(kwargs: dict[str, object]) -> None:
+    """Turn `enable_gdn_cache=True` into the keyword that a stock SGLang knows."""
+    if kwargs.pop("enable_gdn_cache", False):
+        _refuse_another(kwargs.get("radix_cache_backend"))
+        kwargs["radix_cache_backend"] = BACKEND
+
+
 def require_supported_sglang() -> None:
-    found = installed_version()
-    if not is_supported(found):
-        raise ValueError(
-            f"sglang-gdn-cache works with SGLang {SUPPORTED} and its post-releases, but {found} is "
-            f"installed. Install sglang=={SUPPORTED}, or drop {ENABLE_FLAG}."
-        )
+    if refusal := version.refusal():
+        raise ValueError(f"{refusal}, or drop {ENABLE_FLAG}.")
 
 
 def _refuse_another(backend: object) -> None:

@@ -1,23 +1,12 @@
 """Refuses, in the launcher, the sizes that would stop a scheduler once the weights are loaded."""
 
-from typing import Protocol
-
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
 
 LEAST_SLOTS = 2
 
 
-class Sizes(Protocol):
-    max_mamba_cache_size: int | None
-    max_running_requests: int | None
-    max_total_tokens: int | None
-    mamba_full_memory_ratio: float | None
-    attn_dp_size: int | None
-    page_size: int | None
-    enable_unified_memory: bool
-
-
-def refuse(args: Sizes) -> None:
+def refuse(args: Arguments) -> None:
     slots, ranks = args.max_mamba_cache_size, args.attn_dp_size or 1
     ratio = args.mamba_full_memory_ratio
     if slots is not None:

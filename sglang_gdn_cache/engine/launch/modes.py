@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.environ import envs
 
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 from sglang_gdn_cache.engine.launch.facts import Launch
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of, only_decodes
-from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
 logger = logging.getLogger(__name__)
 
@@ -353,32 +354,32 @@ MODES = (
     ),
     _refused(
         "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
-        lambda launch: launch.environment.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT.get(),
+        lambda launch: envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT.get(),
         "A promoted slot stays on the device. Unset it.",
     ),
     _refused(
         "SGLANG_RUST_SERVER",
-        lambda launch: launch.environment.SGLANG_RUST_SERVER.get(),
+        lambda launch: envs.SGLANG_RUST_SERVER.get(),
         "Hints and reports pass through the Python front end. Unset it.",
     ),
 )
 
 
-def in_use(server_args: ServerArgs, with_model: bool = True) -> list[Mode]:
+def in_use(server_args: Arguments, with_model: bool = True) -> list[Mode]:
     """The modes that a launch uses, as far as SGLang has resolved its settings."""
     launch = Launch(server_args, resolving_view(server_args))
     modes = (_DECODE_SERVER, _ROLE_SWITCH) if _DECODE_SERVER.applies(launch) else MODES
     return [mode for mode in modes if (with_model or not mode.needs_model) and mode.applies(launch)]
 
 
-def refuse(server_args: ServerArgs, with_model: bool = True) -> None:
+def refuse(server_args: Arguments, with_model: bool = True) -> None:
     """Raise ValueError, with each cause and remedy, if the launch uses a refused mode."""
     refused = [m for m in in_use(server_args, with_model) if m.support is Support.REFUSED]
     if refused:
         raise ValueError(_refusal_of(refused))
 
 
-def storage_refusal(server_args: ServerArgs, backend: str) -> str:
+def storage_refusal(server_args: Arguments, backend: str) -> str:
     """Why `backend` may not be attached to a running server. Empty if it may."""
     launch = Launch(server_args, resolving_view(server_args), attached=backend)
     return _refusal_of(mode for mode in _REFUSED_STORAGE if mode.applies(launch))
@@ -388,7 +389,7 @@ def _refusal_of(refused: Iterable[Mode]) -> str:
     return "\n".join(f"{ENABLE_FLAG} does not work with {m.name}. {m.note}" for m in refused)
 
 
-def warn(server_args: ServerArgs) -> None:
+def warn(server_args: Arguments) -> None:
     for mode in in_use(server_args):
         if mode.support in (Support.SOURCE, Support.OVERRIDDEN):
             logger.warning("GDN cache, %s: %s. %s", mode.support, mode.name, mode.note)

@@ -1,12 +1,11 @@
 """Whether a server's prefills can take snapshots at any depth, and so need no cuts."""
 
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
-
-from sglang_gdn_cache.engine.seams.startup_shapes import ModelConfig
+from sglang.srt.configs.model_config import ModelConfig
 
 
 def cuts(model_config: ModelConfig) -> bool:
-    """Only gated-delta-net layers have our snapshot kernel."""
+    """Whether prefills must be cut. Only gated-delta-net layers have our snapshot kernel."""
     return hybrid_gdn_config(model_config) is None
 
 

@@ -6,10 +6,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import limits, modes, settings
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 from sglang_gdn_cache.engine.launch.flags import require_supported_sglang
-from sglang_gdn_cache.engine.seams.startup_shapes import ServerArgs
 
-Step = Callable[[ServerArgs], None]
+Step = Callable[[Arguments], None]
 
 # Keeps the kernels' snapshot paths, paging and the overlap scheduler available.
 _STRATEGY = {"mamba_radix_cache_strategy": "extra_buffer"}
@@ -24,12 +24,12 @@ _BEFORE_THE_MODEL = {
     "enable_cache_report": True,
 }
 REQUIRED = _STRATEGY | _BEFORE_THE_MODEL
-# Marks a record that we have resolved. SGLang pickles it along with the record's fields.
+# An attribute of the `ServerArgs` that we have resolved. SGLang pickles it with their fields.
 _RESOLVED = "gdn_resolved"
 
 
-def before_the_model(server_args: ServerArgs, previous: Step) -> None:
-    args: ServerArgs = resolving_view(server_args)
+def before_the_model(server_args: Arguments, previous: Step) -> None:
+    args: Arguments = resolving_view(server_args)
     ours = args.radix_cache_backend == settings.BACKEND
     settings.set_enabled(ours)
     if ours:
@@ -43,7 +43,7 @@ def before_the_model(server_args: ServerArgs, previous: Step) -> None:
     previous(server_args)
 
 
-def with_the_model(server_args: ServerArgs, previous: Step) -> None:
+def with_the_model(server_args: Arguments, previous: Step) -> None:
     if settings.enabled():
         modes.refuse(server_args)
     previous(server_args)
@@ -52,7 +52,7 @@ def with_the_model(server_args: ServerArgs, previous: Step) -> None:
         declare_resolution(server_args, "sglang-gdn-cache", **_STRATEGY)
 
 
-def at_the_end(server_args: ServerArgs, previous: Step) -> None:
+def at_the_end(server_args: Arguments, previous: Step) -> None:
     previous(server_args)
     if settings.enabled():
         modes.refuse(server_args)
@@ -61,10 +61,10 @@ def at_the_end(server_args: ServerArgs, previous: Step) -> None:
         limits.refuse(resolving_view(server_args))
 
 
-def at_launch(server_args: ServerArgs) -> None:
-    """Turns the cache on or off by the record that is about to be served.
+def at_launch(server_args: Arguments) -> None:
+    """Turn the cache on or off by the `ServerArgs` that are about to be served.
 
-    That record may have been resolved in another process, or before a record with another cache.
+    They may have been resolved in another process, or before others that select another cache.
     """
     ours = resolving_view(server_args).radix_cache_backend == settings.BACKEND
     if ours and _RESOLVED not in vars(server_args):
@@ -78,17 +78,17 @@ def at_launch(server_args: ServerArgs) -> None:
         seams.install()
 
 
-def _caches(server_args: ServerArgs) -> bool:
+def _caches(server_args: Arguments) -> bool:
     return settings.enabled() and not settings.only_decodes(server_args.disaggregation_mode)
 
 
-def _required(args: ServerArgs) -> dict[str, object]:
+def _required(args: Arguments) -> dict[str, object]:
     if settings.only_decodes(args.disaggregation_mode):
         return {"enable_cache_report": True}
     required: dict[str, object] = dict(_BEFORE_THE_MODEL)
     required |= _in_place_of_tuning(args)
     if args.speculative_algorithm is not None:
-        # A verify snapshots only into a slot that we offer, and SGLang refuses the setting.
+        # A verify snapshots only into a slot that we lend, and SGLang refuses the setting.
         del required["disable_mamba_decode_tracking"]
     if args.linear_attn_backend != "triton":
         # SGLang allows snapshots with FlashInfer only when it is named phase by phase.
@@ -98,7 +98,7 @@ def _required(args: ServerArgs) -> dict[str, object]:
     return required
 
 
-def _in_place_of_tuning(args: ServerArgs) -> dict[str, object]:
+def _in_place_of_tuning(args: Arguments) -> dict[str, object]:
     """Sets aside the flags that only tune what we replace. `modes.warn` reports them."""
     strategy = args.mamba_radix_cache_strategy
     neutral: dict[str, object] = {

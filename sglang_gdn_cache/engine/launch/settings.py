@@ -140,7 +140,7 @@ def enabled() -> bool:
 
 
 def only_decodes(disaggregation_mode: str) -> bool:
-    """Such a server computes no prefix. It keeps SGLang's cache, and takes only our front end."""
+    """Whether this is a decode server, which keeps SGLang's cache and takes only our front end."""
     return disaggregation_mode == "decode"
 
 

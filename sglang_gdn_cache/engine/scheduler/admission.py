@@ -1,105 +1,126 @@
-"""SGLang's prefill adder, which asks the core who waits and where a prefill is cut."""
+"""SGLang's prefill adder, which asks the manager who waits and where a prefill is cut."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Protocol
 
-from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
+from typing_extensions import override
 
-from sglang_gdn_cache.core.manager import Manager
-from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
-from sglang_gdn_cache.engine.scheduler.hooked import HookedAdder
-from sglang_gdn_cache.engine.scheduler.overload import Overload
-from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.seams.shapes import Req
+from sglang_gdn_cache.core import Verdict
+from sglang_gdn_cache.engine.scheduler import bindings
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 
 
-class _Cache(Protocol):
-    manager: Manager
-    requests: Requests
-    overload: Overload
-    slots: PoolAllocator
+class GdnPrefillAdder(PrefillAdder):
+    """SGLang builds one adder for each pass over its queue."""
 
-    def admit(self, req: Req, take_over: bool) -> None: ...
-    def mamba_evictable_size(self) -> int: ...
-    def lock(self, node_id: int) -> object: ...
-    def unlock(self, lock: object) -> None: ...
-
-
-class GdnPrefillAdder(HookedAdder):
-    tree_cache: _Cache
+    tree_cache: GdnRadixCache
+    _pass_is_useful: bool | None = None
+    """None until the pass has begun."""
     _takes_over: Req | None = None
     """The candidate that is to run in the slot of the checkpoint that it hit."""
+    _chunk_start = 0
+    """The depth at which the chunk that is being sized starts."""
 
-    @cached_property
-    def _looks_at_queue(self) -> bool:
-        return self.tree_cache.overload.begin_pass(self.waiting_queue_len)
+    @override
+    def budget_state(self) -> AddReqResult:
+        """Begin the pass, and end it at once if it would only hold the same requests again."""
+        if self._pass_is_useful is None:
+            cache = self.tree_cache
+            cache.ranks.next_round()
+            cache.clock.tick()
+            self._pass_is_useful = cache.manager.begin_pass(self.waiting_queue_len)
+        return super().budget_state() if self._pass_is_useful else AddReqResult.OTHER
 
-    def considers_queue(self) -> bool:
-        return self._looks_at_queue
+    @override
+    def add_one_req(
+        self, req: Req, has_chunked_req: bool, truncation_align_size: int | None
+    ) -> AddReqResult:
+        """Have a request wait, or let SGLang admit it with one slot and then tell the cache."""
+        if (result := self._screen(req, has_chunked_req)) is not None:
+            return result
+        self._takes_over = None
+        self._reclaim_standbys(req)
+        self._takes_over = req if self._only_its_hit_is_left(req) else None
+        result = super().add_one_req(req, has_chunked_req, truncation_align_size)
+        if not self.can_run_list or self.can_run_list[-1] is not req:
+            return result
+        # Only now has SGLang dropped the lock that it holds on the match while it decides.
+        self.tree_cache.admit(req, take_over=self._takes_over is req)
+        return result if result is AddReqResult.CONTINUE else self.budget_state()
 
-    def screen_req(self, req: Req, has_chunked_req: bool) -> object:
-        cache = self.tree_cache
-        if cache.overload.yields(req):
+    @override
+    def _state_slots_for_req(self, req: Req, *, include_host_hit: bool = False) -> int:
+        """Charge no slot to a request that takes over the slot of its hit."""
+        if req is self._takes_over:
+            return 0
+        return super()._state_slots_for_req(req, include_host_hit=include_host_hit)
+
+    @override
+    def batch_is_full_after_rejection(self, req: Req) -> bool:
+        """Try again at the next step while slots are borrowed, and not only when a request ends."""
+        is_brief = self.tree_cache.manager.has_borrowed_slots()
+        return not is_brief and super().batch_is_full_after_rejection(req)
+
+    @override
+    def _mamba_branch_cut(
+        self, req: Req, *, prefix_len: int, chunk_limit: int | None, cut_alignment: int
+    ) -> int | None:
+        """The length at which a prefill is to stop for a checkpoint, if the core wants a cut."""
+        cache, self._chunk_start = self.tree_cache, prefix_len
+        end = len(req.full_untruncated_fill_ids)
+        if chunk_limit is not None:
+            end = min(end, prefix_len + chunk_limit)
+        cut = cache.manager.cut(cache.requests.of(req), prefix_len, end)
+        # A cut costs a forward, which is wasted unless the save has a slot beside the row's own.
+        if cut is None or not self._slots_fit(self._state_slots_for_req(req) + 1):
+            return None
+        return (cut - prefix_len) // cut_alignment * cut_alignment or None
+
+    @override
+    def floor_chunked_tokens(self, trunc_len: int, remaining: int) -> int:
+        """End a middle chunk on a page, so that it and those after it can be saved.
+
+        SGLang calls this for a request that it continues, just after `_mamba_branch_cut`.
+        """
+        length = super().floor_chunked_tokens(trunc_len, remaining)
+        if length >= remaining or length < self.page_size:
+            return length
+        return length - (self._chunk_start + length) % self.page_size
+
+    def _screen(self, req: Req, has_chunked_req: bool) -> AddReqResult | None:
+        """CONTINUE passes over `req`, OTHER ends the pass, and None leaves the choice to SGLang."""
+        cache, manager = self.tree_cache, self.tree_cache.manager
+        request, arrived = cache.requests.queue(req), req.time_stats.wait_queue_entry_time
+        verdict = manager.screen(request, _cached(req), arrived)
+        if verdict is Verdict.END_PASS:
             return AddReqResult.OTHER
-        if cache.overload.holds(req):
+        if verdict is Verdict.HOLD:
+            bindings.drop_state_source(req.kv)
             return AddReqResult.CONTINUE
-        request, admission = cache.requests.of(req), cache.manager.admission
-        start = req.prefix_len + req.host_hit_length
-        if admission.waits(request, start):
+        if verdict is Verdict.MATCH_AND_GO:
+            req.init_next_round_input(cache, defer_cow_slot=True)
+        if manager.wait_for_prefill(request, _cached(req)):
             return AddReqResult.CONTINUE
         if (
             (has_chunked_req or self.new_chunked_req)
             and request.hints
-            and admission.cut(request, start, len(request.tokens)) is not None
+            and manager.cut(request, _cached(req), len(request.tokens)) is not None
         ):
             return AddReqResult.OTHER  # SGLang tracks one unfinished prefill at a time.
-        self._takes_over = None
-        self._reclaim_standbys(req)
-        self._takes_over = req if self._only_its_hit_is_left(req) else None
         return None
 
-    def on_admitted(self, req: Req) -> None:
-        self.tree_cache.admit(req, take_over=self._takes_over is req)
-
-    def takes_over_its_hit(self, req: Req) -> bool:
-        return req is self._takes_over
-
-    def expects_free_slots(self) -> bool:
-        """SGLang would wait for a request to finish, but borrowed slots come back within a step."""
-        return bool(self.tree_cache.manager.saves.borrowed)
-
-    def chunk_length(self, req: Req, length: int, remaining: int) -> int:
-        """End a middle chunk on a page, so that it and those after it can be saved."""
-        if length >= remaining or length < self.page_size:
-            return length
-        return length - (req.prefix_len + length) % self.page_size
-
-    def choose_cut(
-        self, req: Req, *, prefix_len: int, chunk_limit: int | None, cut_alignment: int
-    ) -> int | None:
-        cache = self.tree_cache
-        end = len(req.full_untruncated_fill_ids)
-        if chunk_limit is not None:
-            end = min(end, prefix_len + chunk_limit)
-        cut = cache.manager.admission.cut(cache.requests.of(req), prefix_len, end)
-        # A cut costs a forward, which is wasted unless the save has a slot beside the row's own.
-        if cut is None or not self.memory_budget.state_slots_fit(self.state_slots_needed(req) + 1):
-            return None
-        return (cut - prefix_len) // cut_alignment * cut_alignment or None
-
     def _reclaim_standbys(self, req: Req) -> None:
-        """SGLang's budget sees free and evictable slots, and a standby is neither."""
-        cache = self.tree_cache
-        saves = cache.manager.saves
-        needed = self.state_slots_needed(req, include_host_hit=True) if saves.standbys else 0
+        """Free the standbys that `req` needs. SGLang's budget has only free and evictable slots."""
+        cache, manager = self.tree_cache, self.tree_cache.manager
+        if not manager.has_standbys():
+            return
+        needed = self._state_slots_for_req(req, include_host_hit=True)
         # Locking the match takes at most one slot from the budget, and in unified memory its KV.
-        if needed and (
-            cache.slots.shares_memory or not self.memory_budget.state_slots_fit(needed + 1)
-        ):
+        if needed and (cache.slots.shares_memory or not self._slots_fit(needed + 1)):
             with self._match_locked(req):
-                while not self.memory_budget.state_slots_fit(needed) and saves.give_up_a_standby():
+                while not self._slots_fit(needed) and manager.give_up_a_standby():
                     pass
 
     def _only_its_hit_is_left(self, req: Req) -> bool:
@@ -111,7 +132,10 @@ class GdnPrefillAdder(HookedAdder):
         ):
             return False
         with self._match_locked(req):
-            return not cache.mamba_evictable_size() and not self.memory_budget.state_slots_fit(1)
+            return not cache.mamba_evictable_size() and not self._slots_fit(1)
+
+    def _slots_fit(self, count: int) -> bool:
+        return self.memory_budget.state_slots_fit(count)
 
     @contextmanager
     def _match_locked(self, req: Req) -> Iterator[None]:
@@ -120,3 +144,8 @@ class GdnPrefillAdder(HookedAdder):
             yield
         finally:
             self.tree_cache.unlock(lock)
+
+
+def _cached(req: Req) -> int:
+    """The tokens that the latest match of `req` found, on the device and on the host."""
+    return req.prefix_len + req.host_hit_length

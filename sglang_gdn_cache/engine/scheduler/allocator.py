@@ -7,12 +7,12 @@ from typing import cast
 
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from sglang_gdn_cache.core.request import Request
-from sglang_gdn_cache.core.slots import SlotId, StateError
+from sglang_gdn_cache.core import Request, SlotId, StateError
 from sglang_gdn_cache.engine.scheduler.ranks import Ranks
 from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.seams.shapes import TreeCache, UnifiedAllocator
 
 _MOST_IDLE = 1 / 32
 """The share of unified memory that may lie in holes of the KV while saves evict."""
@@ -21,10 +21,11 @@ _MOST_IDLE = 1 / 32
 class PoolAllocator:
     """SGLang names a slot by a tensor on the device, which the host must not wait to read.
 
-    It hands back the tensor that it was given, so that tensor's address serves as the slot's id.
+    It hands back the very tensor that it was given, so that tensor's address serves as the id.
+    `adopt` gives a slot its id when it leaves the pool, and any other tensor is an error.
     """
 
-    def __init__(self, cache: TreeCache, requests: Requests, ranks: Ranks) -> None:
+    def __init__(self, cache: UnifiedRadixCache, requests: Requests, ranks: Ranks) -> None:
         self._cache, self._requests = cache, requests
         self._pools = cache.token_to_kv_pool_allocator
         self._slots = self._pools.state_slots
@@ -42,23 +43,30 @@ class PoolAllocator:
     def _own_state_tokens(self) -> float:
         if not self.shares_memory:
             return self._pools.size / self._slots.size
-        pools = cast(UnifiedAllocator, self._pools)
+        pools = cast(ChainAllocator, self._pools)
+        assert pools.mamba_allocator is not None
         return pools.mamba_allocator.entry_bytes / pools.full_attn_allocator.entry_bytes
 
+    def adopt(self, index: torch.Tensor) -> SlotId:
+        """Give an id to a slot that has just left the pool."""
+        if index.dtype != torch.int64 or index.shape != (1,):
+            index = index.reshape(1).to(torch.int64)
+        if (slot := SlotId(index.data_ptr())) in self.indices:
+            raise StateError("the pool has handed out a state slot that is still in use")
+        self.indices[slot] = index
+        return slot
+
     def id_of(self, index: torch.Tensor) -> SlotId:
-        slot = SlotId(index.data_ptr())
-        if slot not in self.indices:
-            if index.dtype != torch.int64 or index.shape != (1,):
-                index = index.reshape(1).to(torch.int64)
-                slot = SlotId(index.data_ptr())
-            self.indices[slot] = index
+        """The id of a slot that SGLang hands back."""
+        if (slot := SlotId(index.data_ptr())) not in self.indices:
+            raise StateError("SGLang names a state slot by a tensor that the cache never gave it")
         return slot
 
     def has_room(self) -> bool:
-        """Room that unified memory must compact for is none, since that waits for the device."""
+        """Whether a slot is free without a compaction, which would wait for the device."""
         if not self.shares_memory:
             return self._slots.slots_fit(1)
-        fits = cast(UnifiedAllocator, self._pools).state_slots_fit_in_place(1)
+        fits = cast(ChainAllocator, self._pools).state_slots_fit_in_place(1)
         self._lacked_room |= not fits
         return fits
 
@@ -79,25 +87,25 @@ class PoolAllocator:
 
     def take(self) -> SlotId | None:
         if self.has_room() and (index := self._slots.alloc(1)) is not None:
-            return self.id_of(index)
+            return self.adopt(index)
         with self.gathering() as freed:
             self._cache.evict(EvictParams(mamba_num=1))
             return freed.pop() if freed else None
 
     @contextmanager
     def gathering(self) -> Iterator[list[SlotId]]:
-        """Lists the slots that are given back. Those left in the list enter the pool together."""
+        """List the slots that are given back. Those left in the list enter the pool together."""
         self._gathered = freed = list[SlotId]()
         yield freed
         self._gathered = None
         if indices := [self.indices.pop(slot) for slot in freed]:
             self._slots.free(torch.cat(indices) if len(indices) > 1 else indices[0])
 
-    def bound_to(self, request: Request) -> SlotId:
+    def adopt_bound(self, request: Request) -> SlotId:
         index = self._requests.running[request].kv.mamba_pool_idx
         if index is None:
             raise StateError(f"request {request.name} is in a batch without a slot")
-        return self.id_of(index)
+        return self.adopt(index)
 
     def give_back(self, slot: SlotId) -> None:
         if self._gathered is None:

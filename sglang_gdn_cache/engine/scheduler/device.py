@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
+from sglang.srt.managers.req import ReqKvInfo
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_memory, get_schedule
 
-from sglang_gdn_cache.core.plan import Copy, Offer, Plan, Snapshot
-from sglang_gdn_cache.core.request import Request
-from sglang_gdn_cache.core.slots import SlotId
-from sglang_gdn_cache.engine.scheduler import backports, snapshots
+from sglang_gdn_cache.core import Copy, Plan, Request, SlotId, Snapshot, VerifySlot
+from sglang_gdn_cache.engine.scheduler import bindings, snapshots
 from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
-from sglang_gdn_cache.engine.scheduler.fences import Fences, TransferFences
+from sglang_gdn_cache.engine.scheduler.fences import Fences, PipelineFences, Stream, TransferFences
 from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.seams.shapes import Batch, ReqKv, Stream, TreeCache
 from sglang_gdn_cache.kernels import CLEAR
 
 Copier = Callable[[torch.Tensor, torch.Tensor], None]
@@ -21,24 +23,39 @@ Copier = Callable[[torch.Tensor, torch.Tensor], None]
 
 class StateDevice:
     def __init__(
-        self, cache: TreeCache, requests: Requests, allocator: PoolAllocator, at_any_depth: bool
+        self,
+        cache: UnifiedRadixCache,
+        requests: Requests,
+        allocator: PoolAllocator,
+        at_any_depth: bool,
     ) -> None:
-        self._table, self._pools = cache.req_to_token_pool, cache.token_to_kv_pool_allocator
+        self._cache, self._pools = cache, cache.token_to_kv_pool_allocator
+        self._table = cast(bindings.Table, cache.req_to_token_pool)
+        bindings.take_no_tracking_slots(self._table)
         self._running, self._indices = requests.running, allocator.indices
         self._at_any_depth = at_any_depth
         self._in_flight: deque[torch.Tensor] = deque(maxlen=3 * (cache.pp_sync_window + 1))
         """Ids that the forward stream reads, kept from reuse until their step is processed."""
-        self._offered: list[ReqKv] = []
+        self._lent_to: list[ReqKvInfo] = []
         self.fences = Fences()
         self.transfers: TransferFences | None = None
         self.restorer: Copier | None = None
         """None where slots have no tensors behind them, as in a replay."""
         self.layers = 0
         """How many of the model's layers must each take a snapshot."""
-        self.batch: Batch | None = None
-        """The one in preparation."""
+        self.batch: ScheduleBatch | None = None
+        """The batch whose step is being prepared."""
 
-    def preparing(self, batch: Batch) -> AbstractContextManager[object]:
+    def attach_streams(self, schedule_stream: Stream, forward_stream: Stream) -> None:
+        """Set up the fences that the scheduler's streams need, before the first step."""
+        overlaps = get_schedule().launches_before_result
+        if (overlaps or self._cache.pp_size > 1) and forward_stream is not schedule_stream:
+            kind = Fences if overlaps else PipelineFences
+            self.fences = kind(schedule_stream, forward_stream, get_memory().enable_unified_memory)
+        if self._cache.cache_controller is not None:
+            self.transfers = TransferFences(self._cache, schedule_stream)
+
+    def preparing(self, batch: ScheduleBatch) -> AbstractContextManager[object]:
         """The context in which a step of `batch` is planned and run."""
         self.batch = batch
         return self.fences.on_schedule_stream(self._enter)
@@ -49,8 +66,8 @@ class StateDevice:
         return context
 
     def run(self, plan: Plan) -> None:
-        if plan.offers:
-            self._offer(plan.offers, plan.step)
+        if plan.verify_slots:
+            self._lend(plan.verify_slots, plan.step)
         if plan.fills:
             self._fill(plan)
         if plan.copies:
@@ -63,8 +80,8 @@ class StateDevice:
     def launched(self, step: int) -> None:
         self.fences.launched, self.batch = step, None
         snapshots.collect(self.layers)
-        while self._offered:
-            backports.withdraw_tracking_slot(self._offered.pop())
+        while self._lent_to:
+            bindings.withdraw_tracking_slot(self._lent_to.pop())
 
     def processed(self, step: int) -> None:
         self.fences.processed = step
@@ -98,8 +115,8 @@ class StateDevice:
             destinations, origins = physical.chunk(2)
             self.restorer(origins, destinations)
 
-    def _repoint(self, kvs: Sequence[ReqKv], lives: Sequence[torch.Tensor]) -> None:
-        """SGLang has pointed a new row at its slot. A promoted one has a replacement."""
+    def _repoint(self, kvs: Sequence[ReqKvInfo], lives: Sequence[torch.Tensor]) -> None:
+        """Point each promoted row at its new slot. SGLang has done so for the new rows."""
         moved = [
             (kv, live)
             for kv, live in zip(kvs, lives, strict=True)
@@ -107,9 +124,9 @@ class StateDevice:
         ]
         if moved:
             for kv, live in moved:
-                backports.set_state_slot(kv, live[0])
+                bindings.set_state_slot(kv, live[0])
             ids = torch.cat([live for _, live in moved])
-            backports.rebind_state_slots(self._table, [kv for kv, _ in moved], ids)
+            bindings.rebind_state_slots(self._table, [kv for kv, _ in moved], ids)
 
     def _copy(self, copies: Sequence[Copy]) -> None:
         if self.restorer is None:
@@ -129,10 +146,10 @@ class StateDevice:
             snapshots.place(snapshots.Order(list(self.batch.extend_lens), ends, slots))
 
     def _written(self, slots: Sequence[SlotId]) -> torch.Tensor:
-        """Where slots lie that the forward stream is to write, unknown to SGLang's kernels."""
+        """Declare that our kernels write `slots` in the forward, and return where they lie."""
         assert self.batch is not None
         ids = torch.cat([self._indices[slot] for slot in slots])
-        backports.declare_state_writes(self.batch, ids)
+        bindings.declare_state_writes(self.batch, ids)
         self._in_flight.append(physical := self._physical(ids))
         return physical
 
@@ -143,9 +160,9 @@ class StateDevice:
         """Ask for SGLang's own snapshots: at most one for a row, on the kernel's grid."""
         by_row = {row: (depth, self._indices[slot]) for row, depth, slot in wanted}
         assert self.batch is not None and len(by_row) == len(wanted)
-        backports.track_states(self.batch, by_row)
+        bindings.track_states(self.batch, by_row)
 
-    def _offer(self, offers: Sequence[Offer], step: int) -> None:
-        self._offered = [self._running[offer.request].kv for offer in offers]
-        slots = torch.cat([self._indices[offer.slot] for offer in offers])
-        backports.offer_tracking_slots(self._table, self._offered, slots, step)
+    def _lend(self, lent: Sequence[VerifySlot], step: int) -> None:
+        self._lent_to = [self._running[each.request].kv for each in lent]
+        slots = torch.cat([self._indices[each.slot] for each in lent])
+        bindings.lend_tracking_slots(self._table, self._lent_to, slots, step)

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from sglang_gdn_cache.engine.seams.shapes import Event, Stream
-from sglang_gdn_cache.engine.seams.tier_shapes import HostCache
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from torch import Event, Stream
+
+from sglang_gdn_cache.engine.seams import uses
 
 Enter = Callable[[Stream], AbstractContextManager[object]]
 
@@ -29,7 +31,7 @@ class Fences:
         self.processed = 0
 
     def on_schedule_stream(self, enter: Enter) -> AbstractContextManager[object]:
-        """For all that prepares a step. SGLang's loop is on that stream already."""
+        """The context in which a step is prepared. SGLang's loop is on that stream already."""
         return nullcontext()
 
     def before_copy(self, source_writer: int, destination_writer: int) -> None:
@@ -42,7 +44,7 @@ class Fences:
             self._schedule.wait_stream(self._forward)
 
     def ahead_of_forward(self, enter: Enter) -> AbstractContextManager[object]:
-        """Work queued inside runs between two forwards, so neither waits for the host."""
+        """A context whose work runs between two forwards, so that neither waits for the host."""
         if self._schedule is None or self._forward is None:
             return nullcontext()
         self._forward.wait_stream(self._schedule)  # The launch that follows waits so too.
@@ -57,7 +59,7 @@ class PipelineFences(Fences):
 
     @contextmanager
     def on_schedule_stream(self, enter: Enter) -> Iterator[None]:
-        """The pools' free lists belong to that stream, which goes on while the forward waits."""
+        """Switch to the schedule stream, which owns the pools' free lists, and then wait for it."""
         assert self._schedule is not None and self._forward is not None
         with enter(self._schedule):
             yield
@@ -70,13 +72,15 @@ class TransferFences:
     A copy for storage is never one: it only reads, and its node stays locked until it is done.
     """
 
-    def __init__(self, cache: HostCache, schedule_stream: Stream) -> None:
+    def __init__(self, cache: UnifiedRadixCache, schedule_stream: Stream) -> None:
         self._cache, self._schedule = cache, schedule_stream
+        assert cache.cache_controller is not None
         self._loads = cache.cache_controller.l2_transfer_engine.host_to_device_stream
         self._write_backs: dict[Event, None] = {}
 
-    def state_freed(self, node: int | None) -> None:
-        """A write-back frees its slot while its copy may still run."""
+    @uses(UnifiedRadixCache, "_fenced_write_acks")
+    def state_freed(self, node: int) -> None:
+        """Note any write-back of `node`, whose copy may still run when its slot is freed."""
         for ack in self._cache._fenced_write_acks:
             if node in ack.node_ids:
                 self._write_backs[ack.finish_event] = None

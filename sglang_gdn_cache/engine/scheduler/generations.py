@@ -4,9 +4,13 @@ A request that runs across a weight update holds its old KV in the tree, and an 
 tokens would adopt that KV. So later requests get a namespace of their own, until the next flush.
 """
 
-from sglang_gdn_cache.engine.scheduler.requests import Requests
-from sglang_gdn_cache.engine.seams.shapes import Req
-from sglang_gdn_cache.engine.seams.tier_shapes import NamespacedKey
+from weakref import WeakKeyDictionary
+
+from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
+from sglang_gdn_cache.engine.scheduler.requests import Requests, record_of
+from sglang_gdn_cache.engine.seams import writes
 
 _TAG = "gdn-weights-"
 
@@ -20,18 +24,21 @@ class Generations:
         """Whether a request has been matched in this generation."""
         self._epoch = 0
         """Changes with `number`, but never repeats."""
+        self._entered: WeakKeyDictionary[Req, tuple[int, str | None]] = WeakKeyDictionary()
+        """For each request, its latest epoch and the `extra_key` that it came with."""
 
     def begin(self, number: int) -> None:
         self.number, self.is_used = number, False
         self._epoch += 1
 
-    def enter(self, req: Req, key: NamespacedKey) -> None:
+    @writes(RadixKey, "extra_key")
+    def enter(self, req: Req, key: RadixKey) -> None:
         """Put a waiting request, and the `key` that it is about to match, in this generation."""
-        epoch, own = getattr(req, "gdn_generation", (None, req.extra_key))
-        if epoch == self._epoch or getattr(req, "gdn", None) in self._requests.running:
+        epoch, own = self._entered.get(req, (None, req.extra_key))
+        if epoch == self._epoch or record_of(req) in self._requests.running:
             return
         self.is_used = True
-        vars(req)["gdn_generation"] = self._epoch, own
+        self._entered[req] = self._epoch, own
         # A client's key that looks like a tag is tagged too, so it cannot name a later generation.
         if self.number or (own or "").startswith(_TAG):
             own = f"{_TAG}{self.number}:{own or ''}"  # SGLang reads an adapter's id from the end.

@@ -1,9 +1,10 @@
 """Standing locks on the checkpoints' states, by which the tree core can drop just one of them."""
 
+from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import UnifiedTreeCoreInterface
 
-from sglang_gdn_cache.core.slots import Node
-from sglang_gdn_cache.engine.seams.shapes import Receipt, TreeCore
+from sglang_gdn_cache.core import Node
 
 
 class Guards:
@@ -13,9 +14,9 @@ class Guards:
     when it enters the tree, and unlocked when it is to leave. These locks leave the KV alone.
     """
 
-    def __init__(self, core: TreeCore) -> None:
+    def __init__(self, core: UnifiedTreeCoreInterface) -> None:
         self._core = core
-        self.held: dict[Node, Receipt] = {}
+        self.held: dict[Node, DecLockRefParams] = {}
         self.lifted: dict[Node, None] = {}
         """The states that `lift_all` has left open, until `restore`."""
 
@@ -27,7 +28,7 @@ class Guards:
         self.held[node] = self._core.inc_lock_ref(node, (ComponentType.FULL,)).to_dec_params()
 
     def lift(self, node: Node) -> None:
-        """The node's state is about to leave."""
+        """Unlock the state of `node`, which is about to leave."""
         if node in self.held:
             self._core.dec_lock_ref(node, self.held.pop(node))
 

@@ -1,115 +1,70 @@
-"""The `sglang:gdn_cache_*` Prometheus metrics."""
+"""The `sglang:gdn_cache_*` Prometheus metrics: the core's `METRICS`, and the use of the pools."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from sglang_gdn_cache.core.placement.exact import Place
-from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
-from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX as PREFIX
-from sglang_gdn_cache.core.reporting.stats import Stats
-from sglang_gdn_cache.core.slots import Role
-from sglang_gdn_cache.engine.scheduler.usage import Usage
+from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
 
-# By field of `Stats`: the help text, and the label that splits it with that label's values.
-_COUNTERS: dict[str, tuple[str, str | None, Iterable[str]]] = {
-    "requests": ("Requests admitted, by the reason that their reply gives.", "reason", Reason),
-    "prompt_tokens": ("Prompt tokens of those requests.", None, ()),
-    "tokens_lost": ("Prompt tokens seen before but computed again.", "reason", Reason),
-    "tokens_restored": ("Prompt tokens that a checkpoint spared.", None, ()),
-    "saves": ("Checkpoints published, by their place in the request.", "place", Place),
-    "skips": ("Saves that were wanted but not made.", "cause", Skip),
-    "restores": ("States copied into a live slot.", None, ()),
-    "tier_restores": ("Requests that started from a checkpoint, by where it was.", "tier", Tier),
-    "evictions": ("Checkpoints evicted from the device, to the host or for good.", None, ()),
-    "tier_evictions": ("Checkpoints lost, by where they were.", "tier", (Tier.DEVICE, Tier.HOST)),
-    "held_back_seconds": ("The time for which requests have been held back.", None, ()),
-    "held_back_tokens": ("Prompt tokens of the requests that have been held back.", None, ()),
-}
-# The client files a counter under its name without `_total`, where it would merge with the gauge.
-_HELD_BACK = {
-    "held_back": ("held_back_total", "Requests that have been held back. It only grows."),
-    "held_back_now": ("held_back", "Requests that are held back now."),
-    "longest_hold": ("longest_hold_seconds", "The longest wait so far among those held back now."),
-}
+from sglang_gdn_cache.core import METRIC_PREFIX, METRICS, Stats
+from sglang_gdn_cache.engine.scheduler.usage import Pools
 
 
 class Metrics:
     """One cache's series. Each exists from the start, so that `rate()` sees its first step."""
 
-    def __init__(self, labels: Mapping[str, Any], registry: Any = None) -> None:
+    def __init__(self, labels: Mapping[str, Any], pools: Pools, registry: Any = None) -> None:
         # The client picks its multiprocess mode on import, by a variable that SGLang sets late.
         from prometheus_client import REGISTRY, Counter, Gauge
 
-        registry = registry or REGISTRY
-        self._totals: dict[tuple[str, str | None], Any] = {}
-        for field, (text, label, values) in _COUNTERS.items():
-            names = [*labels, label] if label else [*labels]
-            counter = Counter(f"{PREFIX}{field}_total", text, names, registry=registry)
+        def family(name: str, text: str, *more: str, is_gauge: bool = True) -> Any:
+            described = METRIC_PREFIX + name, text, [*labels, *more]
+            if is_gauge:
+                return Gauge(*described, registry=registry, multiprocess_mode="mostrecent")
+            return Counter(*described, registry=registry)
+
+        registry, self._pools, own = registry or REGISTRY, pools, labels.values()
+        self._counts: dict[tuple[str, str | None], Any] = {}
+        """By a field of `Stats` and, if that is split by a label, the label's value."""
+        for field, (text, label, values, gauge) in METRICS.items():
+            name = gauge or f"{field}_total"
+            series = family(name, text, *filter(None, [label]), is_gauge=bool(gauge))
             if label is None:
-                self._totals[field, None] = counter.labels(*labels.values())
+                self._counts[field, None] = series.labels(*own)
             for value in values:
-                self._totals[field, value] = counter.labels(*labels.values(), value)
-        self._reported = dict.fromkeys(self._totals, 0)
-        gauge = Gauge(
-            f"{PREFIX}slots",
-            "State slots by role. A free one is one that could be taken now.",
-            [*labels, "role"],
-            registry=registry,
-            multiprocess_mode="mostrecent",
+                self._counts[field, value] = series.labels(*own, value)
+        slots = family(
+            "slots", "State slots by role. A free one is one that could be taken now.", "role"
         )
-        self._slots: dict[str, Any] = {role: gauge.labels(*labels.values(), role) for role in Role}
-        self._reported_slots: dict[str, int] = {}
-        self._label_values = tuple(labels.values())
-        self._bytes = Gauge(
-            f"{PREFIX}bytes",
-            "Device memory of each pool, by what holds it.",
-            [*labels, "pool", "use"],
-            registry=registry,
-            multiprocess_mode="mostrecent",
-        )
-        self._reported_bytes: dict[tuple[str, str], int] = {}
-        self._gauges = {
-            field: Gauge(
-                PREFIX + name, text, [*labels], registry=registry, multiprocess_mode="mostrecent"
-            ).labels(*labels.values())
-            for field, (name, text) in _HELD_BACK.items()
-        }
-        self._reported_gauges: dict[str, int] = {}
+        sizes = family("bytes", "Device memory of each pool, by what holds it.", "pool", "use")
+        self._slots = {role: slots.labels(*own, role) for role in pools.empty.slots}
+        self._bytes = {part: sizes.labels(*own, *part) for part in pools.empty.bytes}
+        self._written: dict[Any, float] = {}
+        """The latest value of each series. A write is slow, so only changes are written."""
 
-    def update(self, stats: Stats, usage: Usage) -> None:
-        """Write what has changed since the last call."""
-        for key, reported in self._reported.items():
-            field, value = key
-            total = getattr(stats, field) if value is None else getattr(stats, field).get(value, 0)
-            if total != reported:
-                self._totals[key].inc(total - reported)
-                self._reported[key] = total
-        for field, gauge in self._gauges.items():
-            if (count := getattr(stats, field)) != self._reported_gauges.get(field):
-                gauge.set(count)
-                self._reported_gauges[field] = count
-        for role, gauge in self._slots.items():
-            count = usage.slots.get(role, 0)
-            if count != self._reported_slots.get(role):
-                gauge.set(count)
-                self._reported_slots[role] = count
-        for part, size in usage.bytes.items() - self._reported_bytes.items():
-            self._bytes.labels(*self._label_values, *part).set(size)
-        self._reported_bytes = usage.bytes
+    def update(self, stats: Stats, held: dict[str, int] | None) -> None:
+        """`held` counts the slots in each role but `free`. None means that the pools are empty."""
+        written = self._written
+        for (field, value), series in self._counts.items():
+            now = getattr(stats, field) if value is None else getattr(stats, field).get(value, 0)
+            if now != written.get(series):
+                if METRICS[field].gauge:
+                    series.set(now)
+                else:
+                    series.inc(now - written.get(series, 0))
+                written[series] = now
+        usage = self._pools.empty if held is None else self._pools.usage(held)
+        gauges = [(self._slots[role], count) for role, count in usage.slots.items()]
+        for series, now in gauges + [(self._bytes[part], n) for part, n in usage.bytes.items()]:
+            if now != written.get(series):
+                series.set(now)
+                written[series] = now
 
 
-def metrics_for(ctx: Any) -> Metrics | None:
-    """The metrics of the cache that `ctx` builds, or None on a rank that reports none.
-
-    One rank speaks for all the ranks and stages that serve the same requests.
-    """
-    from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
-
+def metrics_of_this_rank(pools: Pools) -> Metrics | None:
+    """None on a rank that reports none. One speaks for all that serve the same requests."""
     parallel, observability = get_parallel(), get_observability()
     speaks = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
-    if not ctx.params.enable_metrics or not (
-        speaks or observability.enable_metrics_for_all_schedulers
-    ):
+    if not (speaks or observability.enable_metrics_for_all_schedulers):
         return None
     labels = {
         "model_name": get_serving().served_model_name,
@@ -118,4 +73,4 @@ def metrics_for(ctx: Any) -> Metrics | None:
     }
     if parallel.dp_rank is not None:
         labels["dp_rank"] = parallel.dp_rank
-    return Metrics(labels | (observability.extra_metric_labels or {}))
+    return Metrics(labels | (observability.extra_metric_labels or {}), pools)

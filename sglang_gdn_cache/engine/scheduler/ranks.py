@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 from sglang.srt.distributed.pp_sync_window import PPSyncSendWindow
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG
-from sglang_gdn_cache.engine.seams.shapes import RankGroups
 
 _TAG = int.from_bytes(b"GdnC")
 
@@ -17,7 +17,7 @@ Facts = Mapping[str, object]
 class Ranks:
     """A call may be a collective, so all ranks must make the same calls in the same order."""
 
-    def __init__(self, groups: RankGroups) -> None:
+    def __init__(self, groups: UnifiedRadixCache) -> None:
         self._groups = groups
         # A stage runs ahead of the next, so it waits for a send only once that must have arrived.
         self._sends = PPSyncSendWindow(groups.pp_sync_window + 1)
@@ -47,7 +47,7 @@ class Ranks:
         return tensor.item()
 
     def next_round(self) -> None:
-        """At most once in a turn of the scheduler's loop."""
+        """Let earlier sends complete. Call this at most once in a turn of the scheduler's loop."""
         self._sends.begin_round()
 
     def require_agreement(self, facts: Facts) -> None:
@@ -84,20 +84,23 @@ def differences(stages: list[list[Facts]]) -> list[str]:
 
 
 class SharedClock:
-    """The first rank's time."""
+    """The clock port, which gives every rank the first rank's time."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.source: Callable[[], float] = time.perf_counter
-        self._ranks = ranks
+        self._ranks, self.is_first = ranks, ranks.is_first
         self.last = 0.0
         """The latest read, which any rank may look at alone."""
         self._stale = True
 
     def tick(self) -> None:
-        """Time has passed since the last read."""
+        """Note that time has passed, so that the next call of `now` reads the clock again."""
         self._stale = True
 
     def now(self) -> float:
         if self._stale:
             self.last, self._stale = self._ranks.first(self.source()), False
         return self.last
+
+    def agree(self, seconds: float) -> float:
+        return self._ranks.first(seconds)

@@ -1,105 +1,138 @@
-"""Building the cache inside a scheduler process."""
+"""Builds the cache inside a scheduler process."""
 
-import functools
 import logging
-from collections.abc import Callable
+import math
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import cast
 
-from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.runtime_context import get_model, get_observability, get_serving
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.kv.layout.state import StateView
+from sglang.srt.mem_cache.kv.state_storage import StateStorage
+from sglang.srt.mem_cache.memory_pool import MambaPool
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_model,
+    get_observability,
+    get_schedule,
+    get_serving,
+    get_spec,
+    mamba_cache_chunk_size,
+    mamba_track_grid,
+    max_speculative_num_draft_tokens,
+)
 
-from sglang_gdn_cache.core.reporting.repeats import Repeats
+from sglang_gdn_cache.core import Config
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch import prefill
 from sglang_gdn_cache.engine.launch.limits import LEAST_SLOTS
-from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, flag_of, require_events
-from sglang_gdn_cache.engine.scheduler.backports import has_extra_slot_state
-from sglang_gdn_cache.engine.scheduler.cache import CuttingCache, GdnRadixCache
-from sglang_gdn_cache.engine.scheduler.events import CheckpointEvents, RestorableEvents
-from sglang_gdn_cache.engine.scheduler.metrics import metrics_for
+from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of, require_events
+from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.metrics import metrics_of_this_rank
 from sglang_gdn_cache.engine.scheduler.ranks import Facts
+from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.usage import Pools
-from sglang_gdn_cache.engine.seams.routing_shapes import EventCache
-from sglang_gdn_cache.engine.seams.startup_shapes import (
-    BuildContext,
-    HybridAllocator,
-    LinearKernels,
-    ModelConfig,
-    StateStorage,
-)
 from sglang_gdn_cache.kernels import Restorer, snapshots
 
 logger = logging.getLogger(__name__)
 
 
-def build_cache(ctx: BuildContext) -> GdnRadixCache:
+def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     """The factory behind `--radix-cache-backend gdn`."""
     _check_hooks()
-    allocator = cast(HybridAllocator, ctx.params.token_to_kv_pool_allocator)
-    if not ctx.is_hybrid_ssm:
+    allocator, model = ctx.params.token_to_kv_pool_allocator, ctx.model_config
+    if not ctx.is_hybrid_ssm or allocator.state is None:
         raise ValueError(f"This model has no linear-attention layers. Drop {ENABLE_FLAG}.")
-    slots = allocator.state_slots.schedulable_available_size()
+    slots, layers = allocator.state_slots.schedulable_available_size(), allocator.state.layer_map
     _check_pool(allocator.state, slots)
-    cuts = prefill.cuts(ctx.model_config)
-    kind: Callable[..., GdnRadixCache] = CuttingCache if cuts else GdnRadixCache
-    scan_chunk = getattr(ctx.model_config.hf_text_config, "mamba_chunk_size", 1)
-    cache_class = functools.partial(kind, scan_chunk=scan_chunk)
-    cache: GdnRadixCache = create_unified_radix_cache(ctx, cache_class=cache_class)
+    markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
+    cache = create_cache(ctx, markers, prefill.cuts(model), scan_chunk)
+    require_events(cache.settings.block_events, get_observability().kv_events_config)
     state = allocator.state.pool.mamba_cache
-    if not cuts:
-        snapshots.warm_up(state.conv[0], state.temporal, ctx.model_config.dtype)
+    if not cache.config.cuts:
+        snapshots.warm_up(state.conv[0], state.temporal, model.dtype)
     restorer = Restorer([*state.conv, state.temporal])
-    cache.states.restorer, cache.states.layers = restorer, len(allocator.state.layer_map)
-    cache.requests.markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    cache.states.restorer, cache.states.layers = restorer, len(layers)
     cache.ranks.require_agreement(_facts(cache))
-    cache.manager.repeats = Repeats(cache.requests.markers.in_reply)
-    cache.pools = Pools(allocator, restorer.slot_bytes)
-    cache.metrics = metrics_for(ctx)
-    cache.report_metrics()
-    _publish_checkpoints(cache)
-    running = ctx.tp_worker.model_runner.max_running_requests
+    pools = Pools(allocator, restorer.slot_bytes)
+    if ctx.params.enable_metrics:
+        cache.metrics = metrics_of_this_rank(pools)
+        cache.report_metrics()
     logger.info(
         "GDN cache: %s; up to %d running requests hold one slot each, and checkpoints have the "
         "rest; %d linear layers; page size %d; %s eviction.",
-        _layout(cache.pools, allocator.pools_share_memory),
-        min(running, slots),
-        len(allocator.state.layer_map),
+        _layout(pools, allocator.pools_share_memory),
+        min(ctx.tp_worker.model_runner.max_running_requests, slots),
+        len(layers),
         cache.page_size,
         cache.settings.eviction,
     )
-    logger.info("GDN cache, prefill: %s", _describe_prefill(ctx.model_config))
+    logger.info("GDN cache, prefill: %s", _describe_prefill(model))
     return cache
+
+
+def create_cache(
+    ctx: TreeCacheBuildContext,
+    markers: Markers | None = None,
+    cuts: bool = False,
+    scan_chunk: int = 1,
+) -> GdnRadixCache:
+    """A cache that makes every decision, but copies no state yet. A replay needs no more."""
+    cache_class = TieredCache if ctx.enable_hierarchical_cache else GdnRadixCache
+    cache = create_unified_radix_cache(ctx, cache_class=cache_class)
+    assert isinstance(cache, GdnRadixCache)
+    cache.start(_config(cache.settings, ctx.params.page_size, cuts, scan_chunk), markers)
+    return cache
+
+
+def _config(settings: Settings, page_size: int, cuts: bool, scan_chunk: int) -> Config:
+    # SGLang's interval is short of the scan's chunk when a multimodal config nests that.
+    interval = math.lcm(mamba_cache_chunk_size(), scan_chunk)
+    # The scan's chunks start where a forward does, so only a hit on their grid keeps the bits.
+    bit_for_bit = get_exec().deterministic.enable_deterministic_inference
+    speculates = get_spec().speculative_algorithm is not None
+    timeouts = [envs.SGLANG_REQ_WAITING_TIMEOUT.get()]
+    if get_disagg().disaggregation_mode == "prefill":
+        timeouts.append(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())  # The decode server's.
+    return Config(
+        page=interval if bit_for_bit else page_size,
+        snapshot_interval=interval,
+        tail_tokens=settings.tail_tokens,
+        worthwhile_tokens=settings.split_tokens,
+        chunk_tokens=settings.chunk_tokens,
+        reply_interval=mamba_track_grid(page_size),
+        cuts=cuts,
+        eviction=settings.eviction,
+        max_waits=settings.max_waits,
+        draft_tokens=max_speculative_num_draft_tokens() if speculates else 0,
+        # Holding a request back must not be what times it out.
+        max_hold=min([settings.max_hold_seconds, *(each / 2 for each in timeouts if each > 0)]),
+        max_queued=get_schedule().max_queued_requests,
+        restorable_blocks=settings.block_events == "restorable",
+    )
 
 
 def _facts(cache: GdnRadixCache) -> Facts:
     """All that a rank finds out for itself, and that its decisions then depend on."""
     markers = asdict(cache.requests.markers)
+    options = {flag_of(name): value for name, value in asdict(cache.settings).items()}
     return {
         "The package's version": version("sglang-gdn-cache"),
-        **{flag_of(name): value for name, value in asdict(cache.settings).items()},
+        **options,
         **{f"The chat template's {name} marker": tokens for name, tokens in markers.items()},
-        **{f"Placement's {name}": value for name, value in asdict(cache.manager.placement).items()},
+        **{f"The core's {name}": value for name, value in asdict(cache.config).items()},
         "--strip-thinking-cache": get_serving().strip_thinking_cache,
-        "The longest hold": cache.overload.max_hold,
     }
-
-
-def _publish_checkpoints(cache: GdnRadixCache) -> None:
-    source, blocks = cast(EventCache, cache), cache.settings.block_events
-    require_events(blocks, get_observability().kv_events_config)
-    if source.tree_core.kv_events.enabled:
-        events = RestorableEvents if blocks == "restorable" else CheckpointEvents
-        source.take_events = events(source, cache.manager).take
 
 
 def _describe_prefill(model_config: ModelConfig) -> str:
     how = prefill.describe(model_config)
     # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
-    kernels: LinearKernels | None = get_model().linear_attn_backends
-    if kernels is not None:
+    if (kernels := get_model().linear_attn_backends) is not None:
         how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"
     return f"{how}."
 
@@ -124,14 +157,19 @@ def _check_hooks() -> None:
         )
 
 
+@seams.uses(MambaPool, "_slot_siblings")
 def _check_pool(state: StateStorage, slots: int) -> None:
+    """Refuse a pool that is too small, or whose slots hold more than a restore copies."""
     if slots < LEAST_SLOTS:
         raise ValueError(
             f"{ENABLE_FLAG} needs at least {LEAST_SLOTS} state slots, one for a request and one "
             f"for a checkpoint, but the pool has {slots}. Raise --max-mamba-cache-size or "
             "--mamba-full-memory-ratio."
         )
-    if state.own_state or has_extra_slot_state(state.pool):
+    pool: MambaPool | StateView = state.pool
+    if state.own_state or (
+        pool.extra_parts if isinstance(pool, StateView) else pool._slot_siblings
+    ):
         raise ValueError(
             "This model keeps more state in a slot than the conv window and the SSM matrix "
             f"that a restore copies. Drop {ENABLE_FLAG}."

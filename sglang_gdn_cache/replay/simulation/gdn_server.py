@@ -15,11 +15,11 @@ class GdnServer(StockServer):
 
     def __init__(self, load: Load, pools: Pools, cache: Any) -> None:
         super().__init__(load, pools, cache)
-        cache.overload.clock.source = lambda: load.now
+        cache.clock.source = lambda: load.now
 
     def _admitted(self, req: Any) -> None:
         super()._admitted(req)
-        self._sent(req).reason = req.gdn_report["reason"]
+        self._sent(req).reason = req.gdn.report.reason.value
 
     def _launch(self, batch: Any) -> None:
         self._cache.before_launch(batch)
@@ -27,9 +27,9 @@ class GdnServer(StockServer):
 
     @contextmanager
     def _processing(self) -> Iterator[None]:
-        self._cache.before_result(None)
+        self._cache.before_result()
         yield
-        self._cache.after_result(None)
+        self._cache.after_result()
 
     def _steps_to_stop(self, req: Any) -> int:
         # A restore after a promotion takes a step of its own, and so does a save in decode.

@@ -119,6 +119,7 @@ def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: A
         allocator: CountedTokens = SharedBudget(geometry, memory, slots, kv, requests)
     else:
         allocator = CountedTokens(tokens, kv, page)
+    assert requests.state is not None
     requests.state.bind_routes(kv.layer_router)
     allocator.state = requests.state
     return Pools(requests, allocator, rows, tokens - 2 * page)
@@ -159,6 +160,7 @@ def _arena(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any
             state_cache_params=params,
         ),
     )
+    assert storage.allocator.state is not None
     storage.allocator.state.bind_routes(storage.allocator.get_kvcache().layer_router)
     return Pools(
         storage.requests, storage.allocator, storage.sized.max_running_requests, tokens - 2

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -24,7 +25,7 @@ from sglang_gdn_cache.core.placement.exact import Placement
 from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.resolution import REQUIRED
-from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.startup import create_cache
 from sglang_gdn_cache.replay.results import Outcome, Setup
 from sglang_gdn_cache.replay.search.contestants import Contestant
 from sglang_gdn_cache.replay.simulation.fleet import Fleet
@@ -117,7 +118,7 @@ def _configured(setup: Setup, contestant: Contestant) -> Iterator[None]:
         yield
 
 
-def _build_cache(pools: Pools, setup: Setup, ours: bool) -> GdnRadixCache:
+def _build_cache(pools: Pools, setup: Setup, ours: bool) -> object:
     mamba = get_exec().mamba
     params = CacheInitParams(
         disable=False,
@@ -139,9 +140,9 @@ def _build_cache(pools: Pools, setup: Setup, ours: bool) -> GdnRadixCache:
         enable_hierarchical_cache=bool(setup.host_memory),
         disable_radix_cache=False,
         tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda counter: None),
-        model_config=None,
+        model_config=cast(Any, None),
         tp_size=1,
         tp_rank=0,
         tp_group=None,
     )
-    return create_unified_radix_cache(context, cache_class=GdnRadixCache if ours else None)
+    return create_cache(context) if ours else create_unified_radix_cache(context)

@@ -28,7 +28,7 @@ from sglang_gdn_cache.replay.results import Sent
 from sglang_gdn_cache.replay.simulation.loads import ClosedLoop, Load
 from sglang_gdn_cache.replay.simulation.pools import Pools
 
-_MODEL = SimpleNamespace(
+_MODEL: Any = SimpleNamespace(
     hf_text_config=None, is_encoder_decoder=False, vocab_size=1 << 31, token_id_vocab_size=1 << 31
 )
 _FRONT = 4

@@ -2,7 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_gdn_cache.engine.frontend.hints import add, check, check_request, positions_of, ttls_of
+from sglang_gdn_cache.engine.frontend.hints import add, check, check_request, ttls_of
+
+
+def positions_of(req):
+    return tuple(sorted(ttls_of(req)))
 
 
 def req(custom_params, length=100):

@@ -11,11 +11,9 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from starlette.testclient import TestClient
 
 from sglang_gdn_cache.engine import seams
-from sglang_gdn_cache.engine.frontend import adjustments, salts
-from sglang_gdn_cache.engine.hooks import generation
+from sglang_gdn_cache.engine.frontend import adjustments
+from sglang_gdn_cache.engine.hooks import generation, namespaces
 from sglang_gdn_cache.engine.launch import settings
-
-pytestmark = pytest.mark.skipif(seams.patched(), reason="the installed SGLang is patched")
 
 MANAGER = SimpleNamespace(
     model_config=SimpleNamespace(token_id_vocab_size=9), elastic_worker_count=1
@@ -44,7 +42,7 @@ class Serving:
             custom_params=(self.obj.sampling_params or {}).get("custom_params")
         )
         req = SimpleNamespace(sampling_params=params, extra_key=None)
-        salts.separate(lambda *_: None, None, req)
+        namespaces.separate_by_salt(lambda *_: None, None, req)
         return req.extra_key
 
 

@@ -7,6 +7,8 @@ import pickle
 import subprocess
 import sys
 from dataclasses import fields
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +21,8 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 
-from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
+from sglang_gdn_cache.engine.launch.arguments import Arguments
 from sglang_gdn_cache.engine.launch.settings import Settings
 
 ROOT = Path(__file__).parents[3]
@@ -94,10 +96,17 @@ def test_the_launchers_help_lists_our_flags(fresh_launcher):
 
 
 @pytest.mark.heavy
-def test_without_the_flag_only_the_two_command_line_seams_are_wrapped(fresh_launcher):
+def test_without_the_flag_only_the_launchers_functions_are_wrapped(fresh_launcher):
     _, wrapped = fresh_launcher
-    names = [] if seams.patched() else ["add_cli_args", "from_cli_args"]
-    assert wrapped == [f"sglang.srt.server_args.ServerArgs.{name}" for name in names]
+    names = [
+        f"ServerArgs.{name}" for name in ("add_cli_args", "check_server_args", "from_cli_args")
+    ]
+    assert wrapped == [f"sglang.srt.server_args.{n}" for n in [*names, "translate_renamed_kwargs"]]
+
+
+def test_each_argument_that_we_read_is_one_of_sglangs():
+    args = ServerArgs(model_path="dummy")
+    assert [name for name in Arguments.__annotations__ if not hasattr(args, name)] == []
 
 
 @pytest.mark.parametrize(
@@ -240,3 +249,10 @@ def test_a_missing_seam_stops_the_launcher_before_any_process_starts(monkeypatch
     monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
     with pytest.raises(ValueError, match=r"(?s)_mamba_branch_cut is missing.*doctor"):
         resolve(parse("--enable-gdn-cache"))
+
+
+def test_a_fork_with_the_earlier_patch_series_is_refused_with_the_remedy(monkeypatch):
+    name = "sglang.srt.mem_cache.extension"
+    monkeypatch.setitem(sys.modules, name, module_from_spec(ModuleSpec(name, None)))
+    with pytest.raises(ValueError, match=r"Revert that series and apply the one .* in patches/"):
+        parse("--enable-gdn-cache")

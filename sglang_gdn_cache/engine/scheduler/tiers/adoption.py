@@ -30,7 +30,7 @@ _THREADS = 8
 
 
 def adopt(store: SealedStore, identity: Identity) -> None:
-    """All ranks must call it together, and each moves its own files. It can be cut and rerun."""
+    """Move this rank's old files. All ranks must call this together. It is safe to interrupt."""
     prefix = store.old_prefix(lambda: _old_identity(identity))
     endings = "|".join(map(re.escape, store.suffixes))
     old = re.compile(rf"{prefix}([0-9a-f]+(?:\.\w+)?(?:{endings}))\.bin")
@@ -73,7 +73,7 @@ def _old_identity(identity: Identity) -> str:
     facts = {
         "weights": identity.of_each_rank(_sum_of_blocks(identity.target.model.parameters())),
         "adapters": {
-            each.lora_id: _digest_of_folder(Path(each.lora_path)) for each in identity.adapters
+            each.lora_id: _digest_of_folder(Path(str(each.lora_path))) for each in identity.adapters
         },
         **identity.settings(),
     }

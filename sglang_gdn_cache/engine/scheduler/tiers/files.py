@@ -5,18 +5,15 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.mem_cache.storage.fast_file.fast_file_store import HiCacheFastFile
+from typing_extensions import override
 
 from sglang_gdn_cache.engine.scheduler.tiers.folder import Folder
 from sglang_gdn_cache.engine.scheduler.tiers.sealed import STATE, Parts, SealedStore
-
-if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.seams.tier_shapes import FastBackend as HiCacheFastFile
-else:
-    from sglang.srt.mem_cache.storage.fast_file.fast_file_store import HiCacheFastFile
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +22,7 @@ _UNSEALED_STATE = re.compile(rf"[0-9a-f]+{re.escape(STATE)}_.*\.bin")
 
 
 class Files(SealedStore):
-    """It does its own I/O: SGLang's takes one buffer, and leaves a file's mode to the umask."""
+    """The `file` back end, with our I/O: SGLang's takes one buffer, and leaves files readable."""
 
     def __init__(self, storage_config: HiCacheStorageConfig) -> None:
         # The identity stands for the model and the number of ranks, so that signs are shared.
@@ -41,7 +38,9 @@ class Files(SealedStore):
     def old_prefix(self, old_identity: Callable[[], str]) -> str:
         return f"{old_identity()}-"
 
+    @override
     def _get_file(self, suffixed: str, target_location: torch.Tensor) -> torch.Tensor | None:
+        """Read a file and check its header."""
         read = functools.partial(self._read, suffixed)
         if not self.read_checked(suffixed, [_bytes_of(target_location)], read):
             self.discard(suffixed)  # SGLang may still list a file that another server has evicted.
@@ -49,7 +48,9 @@ class Files(SealedStore):
         self._evictor.touch(suffixed, str(self.path_of(suffixed)))
         return target_location
 
+    @override
     def _set_file(self, suffixed: str, value: torch.Tensor) -> bool:
+        """Write a private file, with a format version and a checksum in its header."""
         path = self.path_of(suffixed)
         if path.exists():
             self._evictor.touch(suffixed, str(path))
@@ -75,9 +76,9 @@ class Files(SealedStore):
 
 
 class FastFiles(SealedStore, HiCacheFastFile):
-    """The header is one more buffer of each vectored read and write, so pages are not copied."""
+    """The `fast_file` back end. The header is one more buffer of its I/O, so no page is copied."""
 
-    def __init__(self, storage_config: HiCacheStorageConfig, mem_pool_host: object) -> None:
+    def __init__(self, storage_config: HiCacheStorageConfig, mem_pool_host: HostKVCache) -> None:
         HiCacheFastFile.__init__(self, storage_config, mem_pool_host)
         Folder(self.storage_root)
         self.open_folder(storage_config)
@@ -91,13 +92,17 @@ class FastFiles(SealedStore, HiCacheFastFile):
     def old_prefix(self, old_identity: Callable[[], str]) -> str:
         return ""
 
+    @override
     def _read_page_buffers(self, key: str, buffers: Parts) -> bool:
+        """Read a page and check its header."""
         read = functools.partial(super()._read_page_buffers, key)
         return self.read_checked(self._get_suffixed_key(key), buffers, read)
 
+    @override
     def _write_page_buffers(self, key: str, buffers: Parts) -> tuple[bool, int]:
+        """Write a page, with a format version and a checksum in its header."""
         parts = self.seal(self._get_suffixed_key(key), buffers)
-        return (False, 0) if parts is None else super()._write_page_buffers(key, parts)
+        return (False, 0) if parts is None else super()._write_page_buffers(key, list(parts))
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

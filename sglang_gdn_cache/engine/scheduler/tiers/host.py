@@ -1,38 +1,32 @@
 """The host port, over SGLang's host pools and its controller's transfers."""
 
-from functools import cached_property
+from typing import cast
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
+from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import BaseEvictionResult
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from sglang_gdn_cache.core.slots import Node
-from sglang_gdn_cache.engine.scheduler.tiers.tree_core import TieredTreeCore
+from sglang_gdn_cache.core import Node
+from sglang_gdn_cache.engine.scheduler.ranks import Ranks
+from sglang_gdn_cache.engine.scheduler.tiers.tree_core import TieredTreeCore, tokens_in
 from sglang_gdn_cache.engine.scheduler.tree import STATE, RadixTree
-from sglang_gdn_cache.engine.seams.tier_shapes import Freed, HostCache, HostPool, TreeNode
+from sglang_gdn_cache.engine.seams import uses
 
 
 class HostTier:
-    def __init__(self, cache: HostCache, core: TieredTreeCore, tree: RadixTree) -> None:
-        self._cache, self._core, self._tree = cache, core, tree
+    def __init__(self, cache: UnifiedRadixCache, tree: RadixTree, ranks: Ranks) -> None:
+        """SGLang must have built the host's pools."""
+        self._cache, self._core, self._tree = cache, cast(TieredTreeCore, cache.tree_core), tree
+        pools = cast(HostPoolGroup, cache.host_pool_group)
+        self._kv, self._states = pools.get_pool(PoolName.KV), pools.get_pool(PoolName.MAMBA)
+        self.tokens, self.slots = self._kv.size, self._states.size
+        self.agreed_tokens = int(ranks.first(self.tokens))
         self.wanted: Node | None = None
         """The latest match on the host. SGLang evicts for a request before it locks that."""
         self.to_store: list[Node] = []
-
-    @cached_property
-    def _kv(self) -> HostPool:
-        return self._cache.host_pool_group.get_pool(PoolName.KV)
-
-    @cached_property
-    def _states(self) -> HostPool:
-        return self._cache.host_pool_group.get_pool(PoolName.MAMBA)
-
-    @property
-    def tokens(self) -> int:
-        return self._kv.size
-
-    @property
-    def slots(self) -> int:
-        return self._states.size
 
     @property
     def free_tokens(self) -> int:
@@ -49,6 +43,7 @@ class HostTier:
     @property
     def stores(self) -> bool:
         controller = self._cache.cache_controller
+        assert controller is not None
         return self._cache.enable_storage and controller.write_policy != "write_back"
 
     def clear(self) -> None:
@@ -68,8 +63,9 @@ class HostTier:
     def store(self, node: Node) -> None:
         self.to_store.append(node)
 
+    @uses(UnifiedRadixCache, "_queue_write_through_backup")
     def queue_stores(self, is_open: bool) -> None:
-        """Have SGLang copy each with its path, beside the steps, and pass it on to storage."""
+        """Have SGLang copy each node of `to_store` to storage with its path, beside the steps."""
         nodes, self.to_store = self.to_store if is_open else [], []
         for found in filter(None, map(self._core.find, nodes)):
             if found.write_through_pending_id is not None:
@@ -94,12 +90,14 @@ class HostTier:
     def uncopied(self, node: Node, span: int = 1) -> int:
         found, tokens = self._core.node_by_id(node), 0
         while span > 0:
-            tokens += 0 if found.backuped else len(found.key)
-            span -= len(found.key)
-            found = found.parent
+            tokens += 0 if found.backuped else tokens_in(found)
+            span -= tokens_in(found)
+            found = cast(UnifiedTreeNode, found.parent)
         return tokens
 
+    @uses(UnifiedRadixCache, "_demote")
     def move_down(self, node: Node) -> None:
+        """Copy a leaf to the host, and then free it on the device."""
         if self._copy(node):
             self._cache._demote(node, self._tree.tracker)
 
@@ -130,7 +128,7 @@ class HostTier:
                 spared = self._tree.parent(spared)
             if copy.id not in path:
                 copies.append(copy)
-                if (lacking := lacking - len(copy.key)) <= 0:
+                if (lacking := lacking - tokens_in(copy)) <= 0:
                     break
         for copy in copies:
             self._cache._apply_eviction_result(self._core.drop_kv_copy(copy))
@@ -143,6 +141,8 @@ class HostTier:
                 return True
         return False
 
+    @uses(UnifiedRadixCache, "_execute_and_commit_kv_backup")
+    @uses(UnifiedRadixCache, "_can_fence_write_back_on_streams", "_fence_write_back_on_streams")
     def _copy(self, node: Node, with_kv: bool = True) -> bool:
         """Copy what the host lacks of `node`, ahead of any reuse of its place on the device."""
         cache, self._core.copies_kv = self._cache, with_kv
@@ -155,23 +155,23 @@ class HostTier:
                 cache.writing_check(write_back=True)
         return queued is not None
 
-    def _prune(self, node: TreeNode) -> None:
+    def _prune(self, node: UnifiedTreeNode) -> None:
         while node in self._core.evictable_host_leaves and not _has_any_state(node):
             self._cache._apply_eviction_result(self._core.drop_leaf(node))
-            node = node.parent
+            node = cast(UnifiedTreeNode, node.parent)
 
-    def _free_device(self, freed: Freed) -> None:
+    def _free_device(self, freed: BaseEvictionResult) -> None:
         for component, count in freed.tracker.items():
             self._tree.tracker[component] += count
         self._cache._apply_eviction_result(freed)
 
 
-def _has_any_state(node: TreeNode) -> bool:
+def _has_any_state(node: UnifiedTreeNode) -> bool:
     state = node.component_data[STATE]
     return state.value is not None or state.host_value is not None
 
 
-def _is_busy(node: TreeNode) -> bool:
+def _is_busy(node: UnifiedTreeNode) -> bool:
     """Whether a transfer reads or writes its place on the host, or a fetch will add below it."""
     locked = any(each.host_lock_ref for each in node.component_data)
     return locked or node.write_through_pending_id is not None

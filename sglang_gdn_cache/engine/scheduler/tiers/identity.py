@@ -11,18 +11,18 @@ from typing import cast
 
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.lora.lora import LoRAAdapter
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
 
-from sglang_gdn_cache.engine.seams.tier_shapes import (
-    Adapter,
-    HostCache,
-    LoadedAdapter,
-    LoadedRunner,
-    StatePool,
-    Updater,
-)
-from sglang_gdn_cache.engine.seams.version import SUPPORTED
+from sglang_gdn_cache.engine.seams import uses
+from sglang_gdn_cache.engine.version import SUPPORTED
 
 _BLOCK_BYTES = 1 << 16
 _BLOCKS_AT_ONCE = 256
@@ -32,10 +32,11 @@ _INCIDENTAL = ("_name_or_path", "transformers_version")
 class Identity:
     """Build it at start-up: it reads the adapters and the files that may later be replaced."""
 
-    def __init__(self, cache: HostCache, updater: Updater) -> None:
+    def __init__(self, cache: UnifiedRadixCache, updater: SchedulerWeightUpdaterManager) -> None:
         self._cache, self._updater = cache, updater
-        self.target: LoadedRunner = updater.tp_worker.model_runner
-        self.adapters: list[Adapter] = list(get_lora().lora_paths or ())
+        self._pools = cast(HostPoolGroup, cache.host_pool_group)
+        self.target: ModelRunner = updater.tp_worker.model_runner
+        self.adapters: list[LoRARef] = list(get_lora().lora_paths or ())
         """Their ids come from their paths. An adapter that is loaded later gets a random id."""
         self._adapter_digests = {
             each.lora_id: _digest_of_adapter(self.target.lora_manager.loras[each.lora_id])
@@ -49,10 +50,11 @@ class Identity:
         """False while memory is released, or while a trainer may write the weights unannounced."""
         return self._updater._session is None and not self._updater.offload_tags
 
+    @uses(SchedulerWeightUpdaterManager, "_select_runners")
     def compute(self) -> str:
-        """It reads every weight, and all ranks must call it together."""
-        group, model = self._cache.host_pool_group, get_model()
-        states = cast(StatePool, group.get_pool(PoolName.MAMBA))
+        """Digest every weight of the target and its drafts. All ranks must call this together."""
+        group, model = self._pools, get_model()
+        states = cast(MambaPoolHost, group.get_pool(PoolName.MAMBA))
         # A draft's KV is stored beside the target's.
         runners = [runner for _, runner in self._updater._select_runners()]
         weights = (weight for runner in runners for weight in runner.model.named_parameters())
@@ -73,11 +75,11 @@ class Identity:
 
     def settings(self) -> dict[str, object]:
         """The facts that the old identity had too. `adoption` needs these exactly as they are."""
-        group, dtype = self._cache.host_pool_group, self.target.model_config.dtype
+        group, dtype = self._pools, self.target.model_config.dtype
         return {
             "config": _config_of(self.target),
             "dtypes": [dtype, get_model().kv_cache_dtype, get_exec().mamba.mamba_ssm_dtype],
-            "states": cast(StatePool, group.get_pool(PoolName.MAMBA)).temporal_dtype,
+            "states": cast(MambaPoolHost, group.get_pool(PoolName.MAMBA)).temporal_dtype,
             "ranks": [get_parallel().tp_size, get_parallel().attn_tp_size],
             "speculation": get_spec().speculative_algorithm,
             "pools": [
@@ -121,13 +123,13 @@ def bytes_of(weight: torch.Tensor) -> torch.Tensor:
     return data.clone() if data.storage_offset() % torch.int64.itemsize else data
 
 
-def _config_of(runner: LoadedRunner) -> dict[str, object]:
+def _config_of(runner: ModelRunner) -> dict[str, object]:
     config = runner.model_config.hf_config.to_dict()
     return {name: value for name, value in config.items() if name not in _INCIDENTAL}
 
 
-def _digest_of_adapter(adapter: LoadedAdapter) -> list[object]:
-    """Of what SGLang has loaded, since the adapter's path may be a hub id."""
+def _digest_of_adapter(adapter: LoRAAdapter) -> list[object]:
+    """Digest what SGLang has loaded, since the adapter's path may be a hub id."""
     tables = [layer.weights for layer in adapter.layers]
     tables += adapter.embedding_layers, adapter.added_tokens_embeddings
     weights = ((name, table[name]) for table in tables for name in sorted(table))

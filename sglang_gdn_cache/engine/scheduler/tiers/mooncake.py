@@ -9,18 +9,17 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import MooncakeHostTensorAllocator
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
+    MooncakeHostTensorAllocator,
+    MooncakeStore,
+)
+from typing_extensions import override
 
 from sglang_gdn_cache.engine.scheduler.tiers.sealed import FINDINGS, HEADER, header_of, page_of
-
-if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.seams.tier_shapes import MooncakeBackend as MooncakeStore
-else:
-    from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import MooncakeStore
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class MooncakeObjects(MooncakeStore):
 
     identity = ""
 
-    def __init__(self, storage_config: HiCacheStorageConfig, mem_pool: object) -> None:
+    def __init__(self, storage_config: HiCacheStorageConfig, mem_pool: HostKVCache) -> None:
         super().__init__(storage_config, mem_pool)
         self.damaged: deque[str] = deque(maxlen=FINDINGS)
         """The latest pages whose objects were resized or altered."""
@@ -45,17 +44,21 @@ class MooncakeObjects(MooncakeStore):
         self._rank = "all" if storage_config.rank_replicated else storage_config.tp_rank
         self._puts, self._gets = _Headers(self), _Headers(self)
 
+    @override
     def _tag_keys(self, keys: Sequence[str]) -> list[str]:
+        """Begin each key with its writer's identity and rank."""
         return super()._tag_keys([f"{self.identity}-{self._rank}-{key}" for key in keys])
 
+    @override
     def _put_batch_zero_copy_impl(
         self,
-        key_strs: Sequence[str],
+        key_strs: list[str],
         buffer_ptrs: Spans,
         buffer_sizes: Spans,
-        group_ids: Sequence[str] | None = None,
-        session_ids: Sequence[str] | None = None,
+        group_ids: list[str] | None = None,
+        session_ids: list[str] | None = None,
     ) -> list[int]:
+        """Put objects, each with a format version and a checksum."""
         results: list[int] = []
         with self._puts.lock:
             for some, ptrs, sizes in self._puts.appended_to(buffer_ptrs, buffer_sizes):
@@ -65,9 +68,11 @@ class MooncakeObjects(MooncakeStore):
                 results += super()._put_batch_zero_copy_impl(key_strs[some], ptrs, sizes, *ids)
         return results
 
+    @override
     def _get_batch_zero_copy_impl(
-        self, key_strs: Sequence[str], buffer_ptrs: Spans, buffer_sizes: Spans
+        self, key_strs: list[str], buffer_ptrs: Spans, buffer_sizes: Spans
     ) -> list[int]:
+        """Get objects, and check each."""
         results: list[int] = []
         with self._gets.lock:
             for some, ptrs, sizes in self._gets.appended_to(buffer_ptrs, buffer_sizes):

@@ -9,22 +9,24 @@ import struct
 import zlib
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheFile,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolName,
+    PoolTransfer,
+    PoolTransferResult,
+)
+from typing_extensions import override
 
-from sglang_gdn_cache.core.reporting.reasons import Reason
+from sglang_gdn_cache.core import Reason
 from sglang_gdn_cache.engine.scheduler.tiers.folder import Folder
-from sglang_gdn_cache.engine.seams.tier_shapes import Found, Transfer
-
-if TYPE_CHECKING:
-    from sglang_gdn_cache.engine.seams.tier_shapes import FileBackend as HiCacheFile
-else:
-    from sglang.srt.mem_cache.hicache_storage import HiCacheFile
+from sglang_gdn_cache.engine.seams import uses
 
 FORMAT = 1
 _MAGIC = b"GDNCACHE"
@@ -71,9 +73,14 @@ class SealedStore(HiCacheFile):
     def old_prefix(self, old_identity: Callable[[], str]) -> str:
         """What an old store put before SGLang's names. Its files have a header if this is any."""
 
+    @override
     def batch_exists_v2(
-        self, keys: Sequence[str], pool_transfers: object = None, extra_info: object = None
-    ) -> Found:
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        """Look pages up, and note a deeper state that only another identity has stored."""
         found = super().batch_exists_v2(
             list(takewhile(self.exists, keys)), pool_transfers, extra_info
         )
@@ -83,9 +90,11 @@ class SealedStore(HiCacheFile):
                 break
         return found
 
+    @override
     def batch_set_v2(
-        self, transfers: Sequence[Transfer], extra_info: object = None
-    ) -> Mapping[str, Sequence[bool]]:
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        """Store states, and put a sign beside each."""
         stored = super().batch_set_v2(transfers, extra_info)
         for transfer in transfers:
             if transfer.name == PoolName.MAMBA:
@@ -111,6 +120,7 @@ class SealedStore(HiCacheFile):
         self.discard(name)  # A file that exists is never written again.
         return False
 
+    @uses(HiCacheFile, "_evictor")
     def seal(self, name: str, data: Parts) -> Parts | None:
         """The contents of a file, or None if the disk is too full for a new one."""
         if (
@@ -131,7 +141,9 @@ class SealedStore(HiCacheFile):
     def path_of(self, name: str) -> Path:
         return self.folder.path / f"{name}.bin"
 
+    @override
     def _get_suffixed_key(self, key: str) -> str:
+        """Begin the name of each file but a sign with its writer's identity."""
         name = super()._get_suffixed_key(key)
         return name if key.startswith(_SIGN) else f"{self.identity}-{name}"
 

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
+from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import PrefetchOperation
 from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
+from sglang_gdn_cache.core import Loss, Reason, Tier
 from sglang_gdn_cache.engine.launch.settings import flag_of
 from sglang_gdn_cache.engine.scheduler.tiers.adoption import adopt
 from sglang_gdn_cache.engine.scheduler.tiers.files import FastFiles, Files
 from sglang_gdn_cache.engine.scheduler.tiers.identity import Identity
 from sglang_gdn_cache.engine.scheduler.tiers.mooncake import MooncakeObjects
 from sglang_gdn_cache.engine.scheduler.tiers.sealed import SealedStore
-from sglang_gdn_cache.engine.seams.shapes import Req
-from sglang_gdn_cache.engine.seams.tier_shapes import Fetch, HostCache
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +35,15 @@ class Storage:
     identity: Identity
     """Set by `start`."""
 
-    def __init__(self, cache: HostCache) -> None:
+    def __init__(self, cache: UnifiedRadixCache) -> None:
         self._cache = cache
         self._digest: str | None = None
+        self._fetches: WeakKeyDictionary[Req, list[PrefetchOperation]] = WeakKeyDictionary()
         self.is_mixed = False
         """Whether the tree may hold states of earlier weights."""
 
     def start(self, identity: Identity, adopts: bool) -> None:
-        """The weights are loaded. An operator vouches for these alone, and for no later ones."""
+        """Take the identity of the loaded weights. Only these may adopt an old store."""
         self.identity = identity
         if not self._cache.enable_storage or not isinstance(self._store, SealedStore):
             return
@@ -56,15 +59,15 @@ class Storage:
             )
 
     def weights_changed(self) -> None:
-        """Writes in flight keep the identity of the old weights, which computed them."""
+        """Close storage until the next flush. Writes in flight keep the old weights' identity."""
         self.is_mixed = True
 
     def flushed(self) -> None:
-        """The weights are read only once a request needs them: they may be released now."""
+        """Forget the identity until it is next needed, since the weights may be released now."""
         self._digest, self.is_mixed = None, False
 
     def open(self) -> bool:
-        """Whether storage may be used now. All ranks must ask alike."""
+        """Compute the identity if need be. False if storage is closed. All ranks must call this."""
         if not self._cache.enable_storage or self.is_mixed or not self.identity.is_settled:
             return False
         if self._digest is None:
@@ -73,23 +76,23 @@ class Storage:
         self._store.identity = self._digest
         return True
 
-    def fetching(self, req: Req, fetch: Fetch) -> None:
-        vars(req).setdefault("gdn_fetches", []).append(fetch)
+    def fetching(self, req: Req, fetch: PrefetchOperation) -> None:
+        self._fetches.setdefault(req, []).append(fetch)
 
     def failure(self, req: Req, restored: int) -> Loss | None:
         """What the request's fetches found past `restored`, and could not bring."""
-        fetches: list[Fetch] = vars(req).pop("gdn_fetches", [])
+        fetches = self._fetches.pop(req, [])
         losses = (loss for fetch in fetches for loss in self._findings(fetch))
         return next((loss for loss in losses if loss.depth > restored), None)
 
     @property
     def _store(self) -> SealedStore | MooncakeObjects:
-        backend = self._cache.cache_controller.storage_backend
+        backend = self._cache.cache_controller and self._cache.cache_controller.storage_backend
         if not isinstance(backend, SealedStore | MooncakeObjects):
             raise RuntimeError(f"{type(backend).__name__} cannot check the states that it stores.")
         return backend
 
-    def _findings(self, fetch: Fetch) -> Iterator[Loss]:
+    def _findings(self, fetch: PrefetchOperation) -> Iterator[Loss]:
         store, pages = self._store, fetch.all_hash_values or []
         if fetch.storage_hit_count >= self._cache.prefetch_threshold:
             damaged = not set(store.damaged.copy()).isdisjoint(pages)

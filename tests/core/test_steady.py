@@ -2,7 +2,7 @@ from array import array
 
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Ledger, Role, Slot
-from sglang_gdn_cache.core.steady import Coasting
+from sglang_gdn_cache.core.steady import SteadyRows
 
 
 def decoding(depth):
@@ -10,7 +10,7 @@ def decoding(depth):
 
 
 def test_a_slot_counts_only_the_decodes_that_its_row_was_in():
-    coasting = Coasting(Ledger(print))
+    coasting = SteadyRows(Ledger(print))
     stays, leaves, new, newer = map(decoding, (10, 20, 0, 0))
     for request in stays, leaves:
         coasting.add(request, wake_after=None)
@@ -21,7 +21,7 @@ def test_a_slot_counts_only_the_decodes_that_its_row_was_in():
 
 
 def test_a_row_is_handed_back_for_the_decode_that_it_asked_for():
-    coasting, row = Coasting(Ledger(print)), decoding(13)
+    coasting, row = SteadyRows(Ledger(print)), decoding(13)
     coasting.add(row, wake_after=3)
     assert [coasting.decode([row], step) for step in (2, 3, 4)] == [[], [], [row]]
     assert (row.live.depth, row.live.writer) == (15, 3)
