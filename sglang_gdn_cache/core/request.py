@@ -95,8 +95,8 @@ class Request:
     was_retracted: bool = False
 
     # Set by `enter`.
-    namespace: Namespace = (None, None)
-    seed: int = zlib.crc32(repr((None, None)).encode())
+    namespace: Namespace = field(default=(None, None), init=False)
+    seed: int = field(default=zlib.crc32(repr((None, None)).encode()), init=False)
     """The namespace as a number, which keeps its fingerprints apart from those of others."""
 
     # Its wait for another request's prefill.

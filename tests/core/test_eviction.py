@@ -193,7 +193,7 @@ def test_the_log_keeps_namespaces_apart():
     log = reuse.ReuseLog(lambda claim: None)
     log.claim(visit(7, 300), 300, Place.REPLY)
     other = visit(7, 400)
-    other.namespace = 1
+    other.enter(None, "salt")
     log.admit(other)
     assert other.resumed == 0
 

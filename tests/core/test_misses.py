@@ -12,7 +12,9 @@ from tests.core.world import text
 
 
 def request(tokens, salt=None):
-    return Request("", array("q", tokens), len(tokens), (None, salt))
+    made = Request("", array("q", tokens), len(tokens))
+    made.enter(None, salt)
+    return made
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

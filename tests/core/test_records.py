@@ -10,11 +10,9 @@ import pytest
 
 from sglang_gdn_cache.affinity import Conversations
 from sglang_gdn_cache.core.eviction import reuse
-from sglang_gdn_cache.core.overload.contexts import Capacity
-from sglang_gdn_cache.core.overload.gate import Gate
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.reporting.repeats import Repeats
-from sglang_gdn_cache.core.request import Request
+from sglang_gdn_cache.core.request import Match, Request
 from tests.core.world import World, record
 
 SLOTS = 500
@@ -27,9 +25,9 @@ class Traffic(World):
     """
 
     def __init__(self):
-        super().__init__(SLOTS, "learned")
-        self.core.repeats = Repeats()
-        self._gate, self._router = Gate(Capacity(1 << 20), 300), Conversations(16)
+        super().__init__(SLOTS, "learned", max_hold=300)
+        self.core.repeats = self.core.reporter.repeats = Repeats()
+        self._router = Conversations(16)
         self._rng, self._chats, self.sent = random.Random(0), deque(maxlen=50), 0
         self._parents, self._children, self._depth_of = {0: None}, {0: 0}, {0: 0}
 
@@ -41,23 +39,20 @@ class Traffic(World):
             self._turn(*chat)
 
     def _turn(self, history, node, salt):
-        core, now = self.core, self.sent / 100
+        core, self.last = self.core, self.sent / 100
         tokens = history + array("q", self._rng.randbytes(8 * self._rng.randint(100, 160)))
-        request = Request(salt, tokens, len(tokens), (None, salt), last_depth=len(tokens))
+        request = Request(salt, tokens, len(tokens), last_depth=len(tokens))
+        request.enter(None, salt)
         request.match_limit = len(tokens) - 1
         self._router.route(tokens, request.namespace, {0: 0, 1: 0}, None)
-        context = self._gate.arrive(request, now)
+        core.screen(request, self._depth_of[node], self.last)
         node = self.at[request] = node if node in self.held else 0
-        core.admit(
-            request, core.explain(request, self._depth_of[node]).restored, self.held.get(node)
-        )
-        self._gate.start(context, request.restored, now)
+        core.admit(request, Match(self._depth_of[node], self.held.get(node)))
         self.bound[request] = self.take()
         self.prefill(request, len(tokens))
         core.finished(request, len(tokens))
         self._chats.append((tokens, self.at[request], salt))
         self.leave(request)
-        self._gate.leave(context, now, len(tokens))
         del self.bound[request]
 
     def _forward(self, *_):

@@ -29,7 +29,7 @@ class World:
         self.keys, self.held = {0: ()}, {}
         self.locks, self.at, self.bound, self.plans = Counter(), {}, {}, []
         self._nodes, self._depths, self._snapshots = 0, {}, ()
-        self.core = Manager(Config(eviction=eviction, **config), self, self, self, clock=None)
+        self.core = Manager(Config(eviction=eviction, **config), self, self, self, self)
 
     def admit(self, prompt, new_tokens=1, **fields):
         last_depth = len(prompt) + new_tokens - 1
@@ -60,7 +60,7 @@ class World:
         self.leave(request)
 
     def leave(self, request):
-        self.core.release(request)
+        self.core.release(request, len(request.tokens))
         self.core.unlocked(self.at.pop(request))
 
     def ask(self, prompt, new_tokens=1, **fields):
@@ -163,7 +163,18 @@ class World:
     def decode_depth(self, request):
         return self._depths[request]
 
-    known_depth = decode_depth
+    def known_depth(self, request):
+        return self._depths.get(request, request.launched_to)
+
+    # The clock.
+
+    is_first, last = True, 0.0
+
+    def now(self):
+        return self.last
+
+    def agree(self, seconds):
+        return seconds
 
     def _nothing(self, *_):
         pass

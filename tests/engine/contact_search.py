@@ -27,7 +27,8 @@ def overrides():
         (member, name)
         for cls in subclasses()
         for name, member in vars(cls).items()
-        if isinstance(member, property) or (inspect.isfunction(member) and name != "__init__")
+        if isinstance(member, property)
+        or (inspect.isfunction(member) and not name.startswith("__"))
         if hasattr(sglang_base(cls), name) or name in _fields_of(sglang_base(cls))
     }
 

@@ -126,7 +126,7 @@ def test_a_field_is_found_on_its_own_class_only():
     def mismatch(name):
         return seams.mismatch(Seam(Use.WRITTEN, Scheduler, name, site=None))
 
-    assert (mismatch("schedule_stream"), mismatch("mamba_needs_clear")) == (None, "is missing")
+    assert (mismatch("schedule_stream"), mismatch("_fenced_write_acks")) == (None, "is missing")
 
 
 class TestAnotherPlugin:

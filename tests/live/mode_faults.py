@@ -49,7 +49,9 @@ def register():
         start_empty(self, steps_so_far)
 
     def with_reply(describe, self, req):
-        return dataclasses.replace(describe(self, req), saves_reply=True)
+        request = describe(self, req)
+        request.saves_reply = True
+        return request
 
     plant("lagging slot promoted", Manager, "finished", as_if_current)
     plant("snapshot a token early", state_copies, "commit_drafts", scatter_early)
