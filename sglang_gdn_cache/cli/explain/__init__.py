@@ -1,7 +1,13 @@
 """Say what running servers' caches lost, why, and what to change, or compare them with a control.
 
 It reads the metrics, so each server needs --enable-metrics. Without --window, the counts are since
-each server's start.
+each server's start. The exit status is 1 if a server cannot be read.
+
+With a control or several replicas, it prints a table from SGLang's own metrics. Prompt, TTFT and
+TPOT are the means of a prompt's length, the time to first token and the time per output token. p50
+and p90 are estimated from SGLang's TTFT buckets, of which the first ends at 100 ms unless the
+server has --bucket-time-to-first-token. It warns when a side has under 100 requests, or when the
+sides' prompts differ in length by more than a quarter.
 """
 
 import argparse
@@ -51,9 +57,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=values.period,
         metavar="TIME",
-        help="watch for this long, such as 90s, 10m or 1h, and count only that period",
+        help="watch for this long, such as 90s, 10m or 1h, and count only that period. Ctrl-C "
+        "ends it early",
     )
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print requests, prompt_tokens, cached_tokens, lost_tokens, losses, window_seconds, "
+        "held_back, adjusted_fields, service, replicas, control and cautions. Times are in seconds",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

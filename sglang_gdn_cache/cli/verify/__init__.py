@@ -26,6 +26,17 @@ from sglang_gdn_cache.core.placement.exact import Place
 
 _UNCHECKED = "unchecked"
 _STATUS = {Result.SOUND: 0, Result.WRONG: 1, _UNCHECKED: 2}
+_METHOD = f"""
+On each data-parallel rank, it leaves each kind of checkpoint, hits it, and scores eight given
+tokens. It scores them cold three times too. The difference is the mean, in nats, over each
+position's five likeliest tokens. A hit over the limit is scored on two more continuations, and the
+median decides. The limit is three times the cold runs' spread, and at least the floor. A limit over
+four floors is "unstable", and does not pass. The default floor goes by the server's coarsest
+format: {", ".join(f"{name} {nats}" for name, nats in FLOORS.items())}.
+The built-in conversation takes about 90 requests, at most three at a time, of which four prefill a
+whole chunk. Some kinds may not be reached: "message" on Mamba2 layers, "reply" with speculation,
+and "decode" and "reply" with deterministic inference.
+"""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class Report:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _METHOD
     parser.add_argument(
         "url", nargs="?", default="http://localhost:30000", help="the server (default: %(default)s)"
     )
@@ -60,7 +72,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--conversations",
         type=Path,
         metavar="FILE",
-        help='JSON Lines, each with the "messages" of a chat, in place of the built-in one',
+        help="Chat Completions requests as JSON Lines in UTF-8, in place of the built-in tool "
+        "loop. Their messages (text only, less final replies), tools, chat_template_kwargs and "
+        "reasoning_effort are used. To reach every kind of checkpoint, include a system prompt, a "
+        "second turn, and a conversation that ends in a tool's result",
     )
     parser.add_argument(
         "--limit",
@@ -75,7 +90,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NATS",
         help="the difference that is always put down to rounding (default: by the server's dtype)",
     )
-    parser.add_argument("--json", action="store_true", help="print every check as JSON")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print verdict (sound, wrong or unchecked), message, precision, floor, unreached (a "
+        "reason for each kind) and checks. A check has kind, source, dp_rank, depth, result "
+        "(sound, unstable or wrong), difference, spread and limit",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
