@@ -3,6 +3,9 @@
 `PAGES` restates what the command panels of its Qwen3-Next and Qwen3.5 pages give
 (docs.sglang.io/cookbook), one case for each card or choice that changes a flag. `shipped` reads
 the lines that `sglang serve` carries for later models of Qwen3.5's architecture.
+
+Four of `PAGES` have `--disable-radix-cache`, and are accepted only without it: Qwen3-Next on
+Ascend, and Qwen3.5 as NVFP4 on B200 (two lines) and as MXFP4 on MI355X.
 """
 
 import json

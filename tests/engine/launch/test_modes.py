@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -222,10 +223,17 @@ def test_on_sm_100_the_flag_changes_neither_attention_nor_pages(
             chosen("--mamba-radix-cache-strategy", "extra_buffer_lazy", ours=True)
 
 
-def markdown():
-    code = lambda text: re.sub(r"(--[\w*-]+\w|SGLANG_\w+|\w+For[A-Z]\w+)", r"`\1`", text)  # noqa: E731
-    return "\n".join(f"| {code(m.name)} | {m.support} | {code(m.note)} |" for m in MODES)
+def markdown(support):
+    """The names of the modes at one level of support, as a list in docs/modes.md."""
+    code = re.compile(r"--[\w*-]+\w|SGLANG_\w+|\w+For[A-Z]\w+")
+    items = (code.sub(r"`\g<0>`", f"- {mode.name}") for mode in MODES if mode.support is support)
+    return "\n".join(
+        textwrap.fill(item, 100, subsequent_indent="  ", break_on_hyphens=False) for item in items
+    )
 
 
-def test_the_docs_show_the_table():
-    assert markdown() in DOCS.read_text(), f"docs/modes.md should list:\n{markdown()}"
+@pytest.mark.parametrize("support", Support)
+def test_the_docs_list_each_mode_under_its_level_of_support(support):
+    section = DOCS.read_text().partition(f"## {support.capitalize()}\n")[2].partition("## ")[0]
+    names = markdown(support)
+    assert f"\n\n{names}\n\n" in section, f"docs/modes.md should list as {support}:\n{names}"
