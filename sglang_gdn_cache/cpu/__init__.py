@@ -1,8 +1,17 @@
-"""An SGLang platform for hosts without an accelerator, and small models to serve on it."""
+"""An SGLang platform for hosts without an accelerator, and small models to serve on it.
+
+Torch stand-ins replace SGLang's GDN, KDA, Mamba2 and attention kernels, and keep their contracts,
+hazards included. An extend reads a slot's SSM state even when the slot is cold. Chunk states are
+rounded to the activations' dtype. A speculative step overwrites the convolution window until it is
+committed. tests/cpu/ compares the stand-ins with `transformers`, and with SGLang's kernels where
+those run in Triton's interpreter.
+
+Restore and snapshots run in torch, from the same tables as on a GPU. Streams and events do nothing.
+"""
 
 from sglang_gdn_cache.cpu import early_plugins
 
-# The questions that SGLang asks to find a device of its own.
+# The functions with which SGLang detects a device that it supports itself.
 _DEVICE_PROBES = (
     "_is_cuda_available",
     "_is_rocm_available",
@@ -20,7 +29,10 @@ ATTENTION_BACKEND = "triton"
 
 
 def activate() -> str | None:
-    """Name our platform class, or decline: a plugin's platform outranks even CUDA."""
+    """Return the name of our platform class, or None if SGLang has another device or platform.
+
+    A plugin's platform takes precedence even over CUDA, so this one must decline by itself.
+    """
     from sglang.srt import platforms
 
     early_plugins.register()
@@ -30,7 +42,10 @@ def activate() -> str | None:
 
 
 def _another_activates() -> bool:
-    """SGLang stops if two platforms activate, unless SGLANG_PLATFORM has chosen one."""
+    """Return whether another package's platform activates.
+
+    SGLang stops if two platforms activate, unless SGLANG_PLATFORM has chosen one.
+    """
     from sglang.srt.environ import envs
     from sglang.srt.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 

@@ -88,7 +88,7 @@ class TorchAttention(TorchNativeAttnBackend):
         keys, values = cache.key(), cache.value()
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         masks = self._masks
-        if layer.attn_type is AttentionType.ENCODER_ONLY:  # A draft's block sees all of itself.
+        if layer.attn_type is AttentionType.ENCODER_ONLY:  # A draft block is not causal.
             masks = [torch.ones(1, 1, dtype=torch.bool)] * len(masks)
         out = [
             attend(

@@ -11,7 +11,7 @@ from sglang_gdn_cache.cpu.attention import TorchAttention, attend
 
 
 class PaddedAttention(TorchAttention):
-    """Under `--attn-dp-size`, SGLang pads a rank's batch with rows, or with tokens of no row."""
+    """Attention that skips the rows and tokens with which `--attn-dp-size` pads a batch."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1

@@ -1,7 +1,8 @@
 """Stand-ins for --enable-deterministic-inference: a token's bits do not depend on its batch.
 
-Each works in tiles of one shape, as SGLang's kernels do. The scan's tiles start where its forward
-does, so a forward from off their grid gives other bits, as it does on a GPU.
+Each stand-in works in tiles of one shape, as SGLang's kernels do. The scan's tiles are counted from
+the start of its forward. So a forward that starts between two tile boundaries gives other bits, as
+it does on a GPU.
 """
 
 import functools
@@ -21,13 +22,16 @@ _attend, _gating, _scan = attention.attend, delta_rule.gating, delta_rule._scan
 
 @functools.cache
 def install() -> torch.library.Library:
-    """The override of `mm` lasts as long as the result, which the cache keeps."""
+    """Install the batch-invariant stand-ins, once.
+
+    The override of `mm` lasts as long as the returned library, which `functools.cache` keeps alive.
+    """
     _replace("batch_invariant_ops", enable_batch_invariant_mode=lambda: None)
     _replace("layers.attention.linear.gdn_backend", fused_gdn_gating=gating)
     vars(attention).update(attend=attend)
     vars(delta_rule).update(gating=gating, _scan=scan)
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    with warnings.catch_warnings(action="ignore"):  # That it overrides a kernel.
+    with warnings.catch_warnings(action="ignore"):  # Torch warns of an overridden kernel.
         library.impl("mm", mm, "CPU")  # type: ignore[no-untyped-call]
     return library
 
@@ -42,7 +46,7 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def gating(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Torch computes the elements past a tensor's last whole vector by other code."""
+    """Compute the gates on whole tiles, since torch uses other code for a partial vector."""
     extra = -len(a) % _TILE
     g, beta = _gating(A_log, _padded(a, 0, extra), _padded(b, 0, extra), dt_bias)
     return g[:, : len(a)], beta[:, : len(a)]
@@ -58,7 +62,7 @@ def scan(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
-    """Tiles lie at fixed positions in the sequence."""
+    """Attend in tiles at fixed positions of the sequence, wherever the forward starts."""
     if mask is not None:
         return _attend(q, k, v, scale, mask)
     tokens, start = len(q), len(k) - len(q)

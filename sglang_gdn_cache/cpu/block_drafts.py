@@ -12,7 +12,7 @@ from sglang_gdn_cache.cpu.install import _replace
 
 @functools.cache
 def allow_dspark() -> None:
-    """SGLang asks a platform whether it runs DFLASH, but for DSPARK it lists the devices."""
+    """Let DSPARK run on a CPU. SGLang checks it against a fixed list of devices."""
     resolve = speculative_hook._handle_dspark
 
     def as_on_a_gpu(server_args: Any) -> None:
@@ -25,5 +25,5 @@ def allow_dspark() -> None:
 
 
 def install() -> None:
-    # The workers tell the allocator of a second stream, whatever the device.
+    # The draft workers call `record_stream` on every device, and a CPU tensor rejects it.
     torch.Tensor.record_stream = lambda *_: None  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""The memory that the pools get on a CPU. The launcher reads it too: import little here."""
+"""The pools' memory budget on a CPU. The launcher imports this module, so keep it light."""
 
 import math
 import os
@@ -7,7 +7,7 @@ VARIABLE = "SGLANG_GDN_CPU_POOL_MB"
 
 
 def configured_mb() -> float | None:
-    """None if the variable is not set. Raises a `ValueError` that names a bad value."""
+    """Return SGLANG_GDN_CPU_POOL_MB, or None if it is unset. Raises ValueError if it is bad."""
     text = os.environ.get(VARIABLE)
     if not text:
         return None

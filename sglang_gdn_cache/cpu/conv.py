@@ -28,7 +28,10 @@ def extend(
     activation: str | None = "silu",
     seq_lens_cpu: list[int] | None = None,
 ) -> Tensor:
-    """`x` is (channels, tokens). Unlike the delta rule, this honours `has_initial_state`."""
+    """Convolve a prefill's tokens `x`, shaped (channels, tokens), and update the windows.
+
+    Unlike the delta rule's extend, this honours `has_initial_state`.
+    """
     tokens = x.T
     taps = weight.float().T.contiguous()
     out = torch.zeros(tokens.shape, dtype=x.dtype)
@@ -58,7 +61,7 @@ def update(
     conv_state_indices: Tensor,
     **drafts: Any,
 ) -> Tensor:
-    """`x` is (rows, channels) in decode, and (rows, channels, drafts) in speculation."""
+    """Convolve `x`: (rows, channels) in decode, or (rows, channels, drafts) in speculation."""
     if x.dim() == 3:
         return _verify(x, conv_state, weight, bias, activation, conv_state_indices, **drafts)
     slots = conv_state_indices.long()

@@ -1,7 +1,7 @@
 """Stand-ins for the gated delta rule's Triton kernels.
 
 A state is (value heads, V, K). As on a GPU, a slot is read whether or not it is warm, and
-a negative slot marks a padded row.
+a negative slot means a padded row.
 """
 
 from itertools import pairwise
@@ -33,7 +33,7 @@ def _unit_heads(x: Tensor, value_heads: int) -> Tensor:
 def _step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token of each row: its output and the next state."""
+    """Advance each row by one token, and return its output and its next state."""
     state = state * g.exp().view(*beta.shape, 1, -1)
     written = (v - (state @ k[..., None])[..., 0]) * beta[..., None]
     state.addcmul_(written[..., None], k[..., None, :])
@@ -68,7 +68,7 @@ def packed_decode(
 
 
 def _decayed_products(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The products of each query and key with the keys up to it, as those have decayed since."""
+    """Multiply each query and each key with the keys up to it, decayed to its position."""
     if g.shape[-1] == 1:
         decay = (g - g.mT).tril_().exp_().tril_()
         return q @ k.mT * decay, k @ k.mT * decay
@@ -80,7 +80,7 @@ def _decayed_products(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 def _scan(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One sequence: its outputs, the state before each chunk, and the last state."""
+    """Scan one sequence, and return its outputs, the state before each chunk and the last."""
     tokens = len(q)
     size = min(CHUNK, tokens)
 

@@ -30,7 +30,7 @@ def link_from_mask(
     rows: int,
     nodes: int,
 ) -> None:
-    """`mask[row, i, j]` says that node j is node i or one of its ancestors."""
+    """Link a tree from its mask, where `mask[row, i, j]` means that j is i or an ancestor of i."""
     ancestors = mask.view(rows, nodes, nodes).tril(-1)
     positions.view(rows, nodes).copy_(ancestors.sum(-1) + seq_lens[:, None])
     index.view(-1).copy_(torch.arange(rows * nodes))
@@ -136,7 +136,7 @@ def accept_sampled(
     uniform_samples: Tensor,
     **_: object,
 ) -> None:
-    """Draw a token at every node and walk as if it were greedy, which keeps the distribution."""
+    """Draw a token at every node, then accept as if greedy, which keeps the distribution."""
     cumulative = target_probs.cumsum(-1)
     drawn = torch.searchsorted(
         cumulative, uniform_samples[..., None] * cumulative[..., -1:], right=True

@@ -1,4 +1,4 @@
-"""Has SGLang load its plugins in time for a cache back end, on every kind of device.
+"""Makes SGLang load its plugins before it resolves its arguments, on every kind of device.
 
 `launch_server(ServerArgs(...))` resolves its arguments first and loads plugins afterwards, too late
 for a plugin to take part in the resolution. The only code of a package that SGLang runs sooner is
@@ -14,14 +14,14 @@ from typing import Any
 def register() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-    # The first step. SGLang looks up each later step's hooks when it gets there.
+    # This is the resolution's first step. SGLang looks up a later step's hooks only at that step.
     register_resolution_hook("validate_removed_options")(_load_plugins)
 
 
 def _load_plugins(server_args: Any, previous: Callable[[Any], None]) -> None:
     from sglang.srt.plugins import load_plugins
 
-    # Only an SGLang with patches/ has the second field.
+    # `enable_gdn_cache` is a field only where patches/ has been applied.
     if server_args.radix_cache_backend or getattr(server_args, "enable_gdn_cache", False):
         load_plugins()
     previous(server_args)

@@ -13,7 +13,7 @@ def store_all_layers(
     dst_indices: Tensor,
     page_size: int,
 ) -> None:
-    """`src_ptrs` lists every layer of the first host pool, then of the next."""
+    """Copy to the host. `src_ptrs` lists every layer of the first host pool, then of the next."""
     layers = len(src_ptrs) // len(dst_ptrs)
     pages, offsets = dst_indices // page_size, dst_indices % page_size
     for i, device in enumerate(src_ptrs):

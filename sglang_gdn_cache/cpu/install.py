@@ -1,4 +1,4 @@
-"""Puts the stand-ins in place.
+"""Installs the torch stand-ins in place of SGLang's kernels.
 
 Each replaces a name in the module that calls it, so SGLang's kernels stay importable.
 """
@@ -43,7 +43,10 @@ def _replace(module: str, **stand_ins: Any) -> None:
 
 
 def _attention_backend(runner: Any) -> Any:
-    """SGLang builds this ahead of any forward, so a model's own stand-ins are installed here."""
+    """Build the attention back end, and install the stand-ins that only this model needs.
+
+    SGLang calls this before any forward.
+    """
     from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mamba2_config
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
@@ -96,7 +99,7 @@ class _TorchWithWideProducts:
 class _TorchOnTheCpu:
     """Takes the place of `torch` in a module that asks for the default device's module.
 
-    A torch that was built for CUDA answers with that, even on a host without a GPU.
+    A torch that was built for CUDA returns `torch.cuda`, even on a host without a GPU.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -108,7 +111,7 @@ class _TorchOnTheCpu:
 
 @functools.cache
 def install_runtime() -> None:
-    """What a worker needs before its model is loaded."""
+    """Install the stand-ins that a worker needs before its model is loaded."""
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
     register_attention_backend(ATTENTION_BACKEND)(_attention_backend)
@@ -117,7 +120,7 @@ def install_runtime() -> None:
 
 @functools.cache
 def install_kernels() -> None:
-    """What a worker needs to run its model."""
+    """Install the stand-ins that a worker needs to run its model."""
     from sglang.kernels.ops.attention.fla.fused_norm_gate import FusedRMSNormGated
     from sglang.kernels.ops.attention.triton_gdn_fused_proj import (
         qwen3_5_gdn_prefill_projection_views,
@@ -176,7 +179,7 @@ def _install_mamba2() -> None:
         mamba_chunk_scan_combined=state_space.extend,
         selective_state_update=state_space.update,
     )
-    # It imports these only on a GPU.
+    # SGLang's mixer module imports these kernels only on a GPU.
     vars(importlib.import_module(f"sglang.srt.{mixer}")).update(
         causal_conv1d_fn=conv.extend,
         causal_conv1d_fn_triton=conv.extend,
@@ -203,7 +206,7 @@ def _install_kda() -> None:
 
 
 def _absorb_latent_attention() -> None:
-    """SGLang would expand the keys of a batch that has no cached prefix."""
+    """Always use absorbed MLA. SGLang would expand the keys of a batch with no cached prefix."""
     from sglang.srt.models.deepseek_common import attention_backend_handler as handler
 
     handler.AttentionBackendRegistry.register(
@@ -217,7 +220,7 @@ def _install_host_tier() -> None:
     _replace("mem_cache.pool_host.common", _cuda_host_register=lambda *_: None)
     # SGLang leaves 10 GiB of the host alone, which a small machine does not have free.
     _replace("mem_cache.pool_host.base", HICACHE_HOST_MEMORY_RESERVE_BYTES=0)
-    # A page on its way from storage is made pinned.
+    # These modules allocate pinned memory for a page that is read from storage.
     for module in ("mha", "mamba", "unified"):
         _replace(f"mem_cache.pool_host.{module}", torch=_TorchWithoutPinning())
     # These modules import their kernels only on a GPU, so there is no name to replace.
@@ -236,7 +239,7 @@ def _install_host_tier() -> None:
 
 
 def keep_overlap_in_speculation() -> None:
-    """SGLang turns overlap off for its own CPU engine. Here the GPU's scheduler runs."""
+    """Keep overlap scheduling on with speculation, as on a GPU. SGLang turns it off on a CPU."""
     _replace("arg_groups.speculative_hook", _disable_overlap_schedule_for_cpu=lambda _: None)
 
 
@@ -303,9 +306,10 @@ def limit_pools(model: torch.nn.Module) -> None:
 
 
 def _limit_request_table() -> None:
-    """Unified memory pays for a row of the context's length for each request that may run.
+    """Limit unified memory's request table to a share of the pools' budget.
 
-    SGLang plans for at least 2,048 of them, which is little on a GPU and all of our budget.
+    The table has a row of the context's length for each request that may run. SGLang plans for at
+    least 2,048 rows, which is little on a GPU but would take all of our budget.
     """
     from sglang.srt.mem_cache.kv.sizing import _request_estimate
 

@@ -29,7 +29,7 @@ def extend(
     output_intermediate_states: bool = False,
     **kwargs: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As the delta rule's, with its chunk states and snapshot, but `g` is yet to be activated."""
+    """Run KDA's prefill like `delta_rule.extend`, but from a gate `g` that is not yet activated."""
     _refuse_bound(lower_bound)
     g, activated = delta_rule.gating(A_log, g[0], beta[0].float(), dt_bias)
     out, _, states = delta_rule.extend(g=g, beta=activated if beta_is_raw else beta, **kwargs)

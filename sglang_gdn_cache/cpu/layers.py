@@ -26,7 +26,7 @@ def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
 def split_interleaved(
     qkvz: Tensor, ba: Tensor, key_heads: int, value_heads: int, k_dim: int, v_dim: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Qwen3-Next groups its projections by key head. Return packed qkv, z, b and a."""
+    """Unpack Qwen3-Next's projections, grouped by key head, into packed qkv, z, b and a."""
     group = value_heads // key_heads * v_dim
     *qkv, z = qkvz.unflatten(1, (key_heads, -1)).split((k_dim, k_dim, group, group), -1)
     b, a = ba.unflatten(1, (key_heads, -1)).chunk(2, -1)

@@ -63,7 +63,7 @@ _FAMILIES: dict[str, Any] = {
         *("max_position_embeddings", "initializer_range", "eos_token_id"),
     )
 } | {"pad_token_id": None, "bos_token_id": None, "moe_intermediate_size": 64}
-# Every token takes every expert. Over a long run, rounding would settle some near tie between two.
+# Every token uses every expert, or rounding would sooner or later break a near tie between two.
 _ALL_EXPERTS = 2
 _PATCHES: dict[str, Any] = {"patch_size": 16, "temporal_patch_size": 2}
 _MTP_EMBEDDING_GAIN = 30
@@ -137,7 +137,7 @@ def _with_mtp(model: Any) -> Any:
     """
     model.config.mtp_num_hidden_layers = 1
     model.model.embed_tokens.weight.mul_(_MTP_EMBEDDING_GAIN)
-    # That shrinks the state's share of the logits; sharper logits keep a wrong state visible.
+    # Large embeddings shrink the state's share of the logits. Sharper logits make up for that.
     model.lm_head.weight.mul_(4)
     width = model.config.hidden_size
     head = model.mtp = torch.nn.Module()
@@ -150,7 +150,7 @@ def _with_mtp(model: Any) -> Any:
 
 
 def _nemotron_h() -> Any:
-    """Mamba2 layers, with the real models' chunks of 128 tokens, among every other kind."""
+    """Build a Nemotron-H with every kind of layer, and the real Mamba2 chunks of 128 tokens."""
     config = transformers.NemotronHConfig(
         **_FAMILIES,
         hybrid_override_pattern="M-M*EM",
@@ -170,14 +170,14 @@ def _nemotron_h() -> Any:
     config.mamba_n_groups = config.n_groups  # SGLang reads both names.
     model = transformers.NemotronHForCausalLM(config)
     for name, weight in model.named_parameters():
-        # Small taps would leave the state no say beside the layer's skip connection.
+        # With small conv weights, the layer's skip connection would drown out the state.
         if ".conv1d." in name:
             weight.normal_(std=0.3 if name.endswith("weight") else 0.05)
     return model
 
 
 def _kimi_linear() -> Any:
-    """KDA layers and latent attention, under the names of Moonshot's config, which SGLang reads."""
+    """Build a Kimi Linear whose config has Moonshot's field names, which SGLang reads."""
     linear = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4}
     config = transformers.KimiLinearConfig(
         **_FAMILIES,
@@ -191,7 +191,7 @@ def _kimi_linear() -> Any:
         num_local_experts=_ALL_EXPERTS,
         num_experts_per_tok=_ALL_EXPERTS,
         first_k_dense_replace=0,
-        # SGLang norms KDA's output with this one, whatever the config says.
+        # SGLang norms KDA's output with this epsilon, whatever the config says.
         rms_norm_eps=1e-5,
     )
     model = transformers.KimiLinearForCausalLM(config)
@@ -247,7 +247,27 @@ def _processor(tokenizer: Any) -> Any:
 
 
 def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
-    """Write a model and its tokenizer to the folder `path`. Every call gives the same one."""
+    """Write a seeded model and its tokenizer to the folder `path`, and return that path.
+
+    Every call gives the same model. It has a context of 65,536 tokens, and by default three linear
+    layers and one of attention. Its gates are set so that a wrong state still moves the logprobs a
+    hundred tokens later. The tokenizer has one token per character, and a ChatML template in the
+    manner of Qwen3.5's. `kind` is one of these, and any other raises ValueError:
+
+    - `qwen3_5`: Qwen3_5ForCausalLM.
+    - `qwen3_5_wide`: the same, with a hidden size of 384 and heads of 128.
+    - `qwen3_5_6_heads`, `qwen3_5_32_heads`: the wide model, with the value heads of one rank of
+      Qwen3.5-27B at TP 8, or of Qwen3-Next.
+    - `qwen3_5_deep`: the default with eight layers, for two pipeline stages.
+    - `qwen3_5_mtp`, `qwen3_5_wide_mtp`: the default or the wide model, with an MTP head that is
+      often right. testbed/drafts.py writes a DFLASH or DSPARK draft for the first.
+    - `qwen3_5_moe`: Qwen3_5MoeForCausalLM.
+    - `qwen3_5_vl`: Qwen3_5ForConditionalGeneration.
+    - `qwen3_5_moe_vl`: Qwen3_5MoeForConditionalGeneration.
+    - `qwen3_next`: Qwen3NextForCausalLM.
+    - `nemotron_h`: NemotronHForCausalLM, with Mamba2 chunks of 128 tokens, MLPs and experts.
+    - `kimi_linear`: KimiLinearForCausalLM, with KDA layers, latent attention and experts.
+    """
     if kind not in KINDS:
         raise ValueError(f"Unknown model kind {kind!r}; choose from {', '.join(KINDS)}.")
     path = Path(path)
@@ -265,7 +285,10 @@ def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
 
 
 def build_adapter(path: str | Path, seed: int = 0) -> Path:
-    """Write a LoRA adapter for the "qwen3_5" kind. It changes the recurrent states."""
+    """Write a seeded LoRA adapter for the `qwen3_5` kind to the folder `path`, and return it.
+
+    The adapter changes the recurrent states, so a checkpoint made without it gives wrong answers.
+    """
     path = Path(path)
     path.mkdir(parents=True, exist_ok=True)
     rank, hidden, inner = 8, _TEXT["hidden_size"], _TEXT["intermediate_size"]

@@ -1,4 +1,4 @@
-"""The platform class. SGLang loads it while it is itself half imported: import little here."""
+"""The platform class. SGLang loads it while half imported itself, so keep imports here few."""
 
 import gc
 import os
@@ -15,16 +15,31 @@ from sglang_gdn_cache.cpu import ATTENTION_BACKEND, budget
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
-    """Runs SGLang's GPU code paths, with torch stand-ins for the kernels."""
+    """Runs SGLang's GPU code paths, with torch stand-ins for the kernels.
+
+    These settings differ from a GPU's:
+
+    - The state and KV pools get SGLANG_GDN_CPU_POOL_MB, by default 256 MiB or the size of the
+      weights if that is larger. --mem-fraction-static has no effect. Under unified memory the
+      request table gets an eighth of that, unless --max-running-requests is set.
+    - The convolution state is fp32 under --dtype float32, unless SGLANG_MAMBA_CONV_DTYPE is set.
+    - The attention back end is named `triton`, but computed in torch.
+    - The LoRA back end is `torch_native`.
+    - A host tier uses `direct` transfers and the `page_first_direct` layout, except with unified
+      memory. It leaves no reserve of 10 GiB of host memory.
+
+    Overlap scheduling stays on with speculation, as on a GPU. Releasing memory flushes the cache
+    and frees nothing, as on a GPU without --enable-memory-saver.
+    """
 
     _enum = PlatformEnum.OOT
 
     def __init__(self) -> None:
-        # Imports are most of a start, and Python's default spends a fifth of them collecting.
+        # Imports dominate start-up, and by default a fifth of their time is garbage collection.
         gc.set_threshold(50_000)
 
     def empty_cache(self) -> None:
-        """There is no allocator's cache to empty, and the inherited full collection is slow."""
+        """Do nothing: a CPU has no allocator cache, and the inherited collection is slow."""
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         budget.configured_mb()  # A bad value stops the launcher, not a scheduler.
@@ -62,7 +77,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return ATTENTION_BACKEND
 
     def get_speculative_worker_cls(self, algorithm: str) -> None:
-        """Keep SGLang's worker. This is the last hook before that is imported."""
+        """Keep SGLang's worker, and install its stand-ins in this last hook before its import."""
         from sglang_gdn_cache.cpu.install import install_speculation
 
         install_speculation()

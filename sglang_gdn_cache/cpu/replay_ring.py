@@ -15,7 +15,7 @@ from sglang_gdn_cache.cpu.state_copies import commit_drafts
 
 
 def install() -> None:
-    """SGLang imports these two where it calls them."""
+    """Replace the two kernels in their own module, since SGLang imports them at each call."""
     from sglang.kernels.ops.attention.linear import gdn_replayssm_spec_decode as kernels
 
     kernels.gdn_replayssm_spec_decode = verify
@@ -33,7 +33,7 @@ def _replayed(state: Tensor, d: Tensor, k: Tensor, g: Tensor, base: int, count: 
 
 
 def _whole(high: Tensor, low: Tensor | None, *row: Any) -> Tensor:
-    """A ring of 16 bits keeps what its rounding lost in a second one."""
+    """Read ring records in fp32. A 16-bit ring `high` keeps its rounding error in `low`."""
     return high[row].float() + (0 if low is None else low[row].float())
 
 

@@ -81,9 +81,9 @@ def update(
     retrieve_parent_token: Tensor | None = None,
     **_: object,
 ) -> None:
-    """One token of each row, or in speculation its drafts, whose states go to scratch rows.
+    """Advance each row by one token, or in speculation by its drafts, into scratch rows.
 
-    A negative slot marks a padded row, which starts from zeros and saves nothing.
+    A negative slot means a padded row, which starts from zeros and saves nothing.
     """
     if x.dim() == 3:
         x, dt, B, C, out = (each[:, None] for each in (x, dt, B, C, out))

@@ -1,4 +1,4 @@
-"""Restore whole slots, and take states from inside a prefill. Needs torch and Triton alone."""
+"""Kernels that restore state slots and snapshot a prefill. They need only torch and Triton."""
 
 from .layout import CLEAR
 from .restorer import Restorer

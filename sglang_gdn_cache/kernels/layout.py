@@ -1,4 +1,4 @@
-"""Where a slot's bytes lie. Restore moves bytes, so no dtype appears past this file."""
+"""The byte layout of a state pool. Restore copies bytes, so only this module sees dtypes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Sequence[torch.Tensor]) -> "Layout":
-        """Describe tensors shaped (layer, slot, ...). Raises ValueError if they cannot be."""
+        """Describe tensors shaped (layer, slot, ...). Raises ValueError for an unusable layout."""
         views = tuple(_byte_view(tensor) for tensor in tensors if tensor.numel())
         if not views:
             raise ValueError("the pool has no state to restore: all of its tensors are empty")
@@ -60,7 +60,7 @@ def _byte_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _extent(tensor: torch.Tensor) -> int | None:
-    """Elements from the first to the last, or None unless the dimensions nest without overlap."""
+    """Return the span of a tensor in elements, or None if its dimensions may overlap."""
     extent = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1:

@@ -1,4 +1,4 @@
-"""The one entry point: checks its arguments and picks the copy for the pool's device."""
+"""The public entry to restore, which checks its arguments and picks the device's copy."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,12 @@ from .triton_copy import TritonCopy
 class Restorer:
     """Copies or clears whole slots of a state pool, for every layer and tensor at once.
 
-    `tensors` are shaped (layer, slot, ...), in any dtypes, and must stay where they are.
-    Construction compiles the kernel and zeroes slot 0, the padding slot.
+    `tensors` are shaped (layer, slot, ...), in any dtypes, and must not move afterwards. There may
+    be gaps between layers and between slots, as in unified memory, but one layer's state must be
+    dense, in any order of dimensions. Empty tensors are skipped, and any other layout raises
+    ValueError.
+
+    Construction compiles the kernel and zeroes slot 0, which is SGLang's padding slot.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -32,8 +36,12 @@ class Restorer:
     def __call__(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
         """Give slot `destinations[i]` the state of slot `sources[i]`, or zeros for CLEAR.
 
-        Rows run in no order: they may share a source, but a destination may appear nowhere
-        else in the call. On a GPU this is one launch on the current stream, and never waits.
+        Both are contiguous int64 vectors of physical slot ids on the pool's device. Rows run in any
+        order: they may share a source, but a destination may appear nowhere else in the call, which
+        is not checked. A slot outside the pool is a device-side assert on a GPU and an IndexError
+        on a CPU.
+
+        On a GPU this is one launch on the current stream, and never waits.
         """
         for name, ids in ("sources", sources), ("destinations", destinations):
             if ids.dtype != torch.int64 or ids.device != self.device:

@@ -1,11 +1,13 @@
-"""Snapshots with the very bits that Triton's scan carries, for deterministic inference.
+"""Snapshots that are bit-exact with Triton's scan, for --enable-deterministic-inference.
 
-The scan rounds the chunk states that it returns, and can keep only one for each row in fp32. But
-it leaves every row's last state unrounded in that row's slot. So each snapshot joins the scan's
-one launch as a *shadow row*: the tokens of its real row up to its depth, run in its own slot.
+In that mode a hit must give the bits of a miss, which a rounded chunk state would not. The scan
+rounds the chunk states that it returns, and can keep only one for each row in fp32. But it leaves
+every row's last state unrounded in that row's slot. So each snapshot joins the scan's one launch as
+a *shadow row*: the tokens of its real row up to its depth, run in the snapshot's slot.
 
-Only the pass over the states sees shadow rows, since the other passes go by `chunk_indices`. What
-that pass stores for a shadow row lands on what it stores for the real one, with the same bits.
+Only the scan's pass over the states sees shadow rows, since its other passes follow
+`chunk_indices`. That pass is repeated for each shadow row, and overwrites the real row's
+intermediate results with the same bits. A layer still gains two launches, eager or in a graph.
 """
 
 from collections.abc import Sequence
@@ -20,7 +22,7 @@ _NO_SLOT = -1
 
 
 def entries(lengths: Sequence[int], ends: Sequence[tuple[int, int]]) -> list[Entry]:
-    """Entries that give each shadow row its real row's state, and leave the rest to the scan."""
+    """Return table entries that only copy each real row's starting state to its shadow row."""
     return [each._replace(base=LIVE, start=each.end) for each in Grid().entries(lengths, ends)]
 
 
@@ -35,8 +37,8 @@ def tables(
         raise ValueError(f"cannot run {shadows} as at most {capacity} shadow rows, in order")
     padded = [*lengths, *[0] * (len(live) - len(lengths))]
     starts, offsets = [0, *accumulate(padded)], Grid().offsets(padded)
-    # A row ends where the next begins, so each shadow row follows a row that leads back to its
-    # start. With the last row first, those have no positive length, and the scan skips them.
+    # A row ends where the next begins, so a filler row before each shadow row steps back to its
+    # start. In reverse order no filler has a positive length, and so the scan skips them all.
     for shadow in reversed(shadows):
         starts += shadow.first, shadow.end
         offsets += offsets[shadow.row], offsets[shadow.row]
@@ -51,7 +53,7 @@ def tables(
 
 
 def real_chunks(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """The scan's `chunk_indices`, which it would otherwise work out for shadow rows too."""
+    """Return the scan's `chunk_indices` for the real rows, leaving out the shadow rows."""
     counts = (end - start for start, end in pairwise(Grid().offsets(lengths)))
     pairs = [n for row, count in enumerate(counts) for chunk in range(count) for n in (row, chunk)]
     return upload(pairs, device, torch.int32).view(-1, 2)

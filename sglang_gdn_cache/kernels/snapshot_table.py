@@ -21,9 +21,9 @@ class Entry(NamedTuple):
     base: int
     """Which of the scan's chunk states the snapshot starts from, or LIVE."""
     start: int
-    """The first token that the base has not seen."""
+    """The first token after those that the base state covers."""
     end: int
-    """The first token that the snapshot is not to see."""
+    """The first token after those that the snapshot covers."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Grid:
     """FlashInfer returns the state after each whole chunk, and Triton the one before each chunk."""
 
     def offsets(self, lengths: Sequence[int]) -> list[int]:
-        """The number of each row's first chunk state, and then how many there are in all."""
+        """Return the index of each row's first chunk state, followed by the total count."""
         rest = 0 if self.at_chunk_ends else self.chunk - 1
         return [0, *accumulate((length + rest) // self.chunk for length in lengths)]
 
@@ -54,12 +54,15 @@ class Grid:
 
 @dataclass(frozen=True)
 class Table:
-    """Nothing here waits for the device."""
+    """The snapshots of one forward, on the device. No method waits for the device.
+
+    A prefill graph captures a table of a fixed size, which is refilled before each replay.
+    """
 
     entries: Tensor
     """How many snapshots there are, and then each one's `Entry`."""
     slots: Tensor
-    """The physical slot that each is written to."""
+    """The physical slot that each snapshot is written to."""
 
     @classmethod
     def of(cls, entries: Sequence[Entry], slots: Tensor) -> Self:
@@ -83,7 +86,7 @@ def upload(values: Sequence[int], device: torch.device, dtype: torch.dtype = tor
 
 
 def _staged(values: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A copy from pageable memory would wait for all the work that is queued on its stream."""
+    """Put `values` in pinned memory, since a copy from pageable memory waits for its stream."""
     return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 

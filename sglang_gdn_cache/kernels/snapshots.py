@@ -1,7 +1,24 @@
 """Takes a gated-delta-net layer's states at any tokens of a prefill, beside the layer's own scan.
 
-The scan returns the state at each chunk. A snapshot starts from the one below its token, and
-runs the plain recurrence in fp32 over the rest. The scan's inputs and outputs are only read.
+The scan runs once and returns the state at every 64th token of a row. A snapshot starts from the
+chunk state below its token, and runs the plain recurrence in fp32 over the rest. The scan's inputs
+and outputs are only read, so a save changes no bit of the request that makes it. The kernels follow
+the pools' strides with 64-bit offsets, so they work on unified memory.
+
+Both prefill back ends use the same kernels. Triton's scan always returns the state before each
+chunk, in the activations' dtype. FlashInfer's returns the state after each chunk, in its kernel's
+state dtype (fp32 on sm_90), and is asked to only when a snapshot lies past its row's first chunk.
+Only a GPU can check that this request changes none of FlashInfer's bits.
+
+An eager forward with no snapshot launches neither kernel. With
+SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND=1, Triton's scan and separate pools, SGLang captures the
+linear layers in its breakable prefill graphs, and both kernels with them, so a replay runs no
+Python for any layer. Where SGLang keeps the scan outside the graph, the eager path runs. SGLang's
+`full` prefill graph cannot hold these layers, with or without this cache.
+
+The `track_state` variant of Triton's scan, which keeps one unrounded state for each row, is not
+used. It raises the scan's registers from 168 to 220 on sm_80, from 134 to 141 on sm_90 and from 139
+to 184 on sm_100, and without it our error is already about that of stock's snapshot.
 """
 
 from types import ModuleType
@@ -14,10 +31,11 @@ from .snapshot_table import Table
 
 
 def begin(table: Table, live: Tensor, inputs: Tensor, windows: Tensor, states: Tensor) -> None:
-    """Write each snapshot's conv window, and copy the state that one with a LIVE base starts from.
+    """Write each snapshot's conv window, and copy the live state for those with a LIVE base.
 
     Call this before the layer's conv, with its `inputs` (token, channel) and each row's `live`
-    slot. `windows` (slot, channel, tap) and `states` (slot, head, V, K) are the layer's pools.
+    slot, since the scan overwrites the live state. `windows` (slot, channel, tap) and `states`
+    (slot, head, V, K) are the layer's pools.
     """
     _kernels(states).begin(table, live, inputs, windows, states)
 

@@ -1,4 +1,13 @@
-"""Restore on a GPU: one launch, one program for each tile of each row."""
+"""Restore on a GPU: one launch, with one program for each tile of each row.
+
+A table on the device divides one slot into tiles of 16 KiB, of which a Qwen3-Next slot has 4,716,
+and holds each tile's address, slot stride and size. The kernel sees only bytes, so one binary
+serves every model and dtype. A tile whose two addresses and size are multiples of 16 moves in
+128-bit accesses, and any other by bytes. Addresses have 64 bits throughout, since a Qwen3-Next pool
+passes 2^31 elements at 114 slots.
+
+TILE_BYTES and NUM_WARPS have not been tuned on a GPU. `make gpu-check` times the alternatives.
+"""
 
 from collections.abc import Iterator
 
@@ -19,7 +28,7 @@ _CLEAR = tl.constexpr(CLEAR)
 # alignment changes, unless told not to. `debug` keeps the bounds check in the binary.
 @triton.jit(do_not_specialize=["sources", "destinations", "rows", "slots"], debug=True)
 def restore_kernel(tiles, sources, destinations, rows, slots, TILE_BYTES: tl.constexpr):  # type: ignore[no-untyped-def]
-    # Rows vary fastest, so rows that share a source read each tile of it at about one time.
+    # Rows vary fastest, so that rows with one source can share its reads in L2.
     row = tl.program_id(0) % rows
     tile = tiles + (tl.program_id(0) // rows).to(tl.int64) * 3
     address = tl.load(tile)
@@ -86,7 +95,7 @@ class TritonCopy:
 def cut_into_tiles(layout: Layout, tile_bytes: int) -> Iterator[tuple[int, int, int]]:
     """Cover slot 0 with tiles, each an (address, slot stride, size) in bytes.
 
-    A run's unaligned ends get tiles of their own, so that all between them is copied wide.
+    A run's unaligned ends get tiles of their own, so that the rest is copied in wide accesses.
     """
     for view in layout.views:
         for run in view[0]:

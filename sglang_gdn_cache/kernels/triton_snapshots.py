@@ -12,7 +12,7 @@ from .snapshot_table import LIVE, Entry, Table
 VALUES_PER_PROGRAM = 8
 NUM_WARPS = 1
 MOST_LANES = 8
-"""How many snapshots run side by side. A program loops over those of its lane."""
+"""The most snapshots that run in parallel. With more, each program loops over several."""
 _CHANNELS_PER_PROGRAM, _FLOATS_PER_PROGRAM = 256, 4096
 
 _LIVE, _FIELDS = tl.constexpr(LIVE), tl.constexpr(len(Entry._fields))
@@ -20,7 +20,7 @@ _LIVE, _FIELDS = tl.constexpr(LIVE), tl.constexpr(len(Entry._fields))
 
 @triton.jit
 def _entry(entries, i):  # type: ignore[no-untyped-def]
-    """The fields of `Entry`. They have 64 bits, and so has every offset that they are part of."""
+    """Load the fields of `Entry` number `i`. They are int64, which widens every offset too."""
     at = entries + 1 + i * _FIELDS
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
 
@@ -111,7 +111,7 @@ def finish_kernel(  # type: ignore[no-untyped-def]
         else:
             state = tl.load(chunk_states + base * (HEADS * V * K) + cell, is_cell, 0.0)
             state = state.to(tl.float32)
-        # Each token's inputs are loaded a step ahead. Token `end` exists: the row goes on.
+        # Each token's inputs are loaded a step ahead. Token `end` exists, as it is inside the row.
         next_k = tl.load(k + start * k_token, key < K, 0.0)
         next_v = tl.load(v + start * v_token, value < V, 0.0)
         next_g = tl.load(g + start * HEADS + head)

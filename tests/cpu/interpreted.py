@@ -16,7 +16,7 @@ from sglang_gdn_cache.cpu import delta_rule, draft_tree, state_copies
 
 
 def compare(kernel, stand_in, *args, **kwargs):
-    """Both must return the same, and leave the same in every argument."""
+    """Check that a kernel and its stand-in return the same and leave the same in each argument."""
     outcomes = []
     for function in (kernel, stand_in):
         own_args, own_kwargs = copy.deepcopy((args, kwargs))

@@ -5,7 +5,7 @@ from sglang_gdn_cache.cpu import draft_tree
 
 
 def build():
-    """After two tokens: the root has children 1 and 2, and node 3 is a child of 2."""
+    """Build a tree after two tokens: the root has children 1 and 2, and 3 is a child of 2."""
     mask, positions = torch.ones(4 * 6, dtype=torch.bool), torch.empty(4, dtype=torch.long)
     links = torch.empty(3, 1, 4, dtype=torch.long)
     parents, selected = torch.tensor([[-1, 0, 1]]), torch.tensor([[0, 1, 4]])

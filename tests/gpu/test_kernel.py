@@ -67,7 +67,7 @@ def test_a_restore_never_waits_for_the_device(restore, rows):
 
 
 def test_a_restore_returns_while_its_stream_is_busy(restore, rows):
-    """The debug mode sees torch's own waits only; this would also see one of Triton's."""
+    """CUDA's sync debug mode sees only torch's waits. This test also sees Triton's."""
     busy = torch.cuda.Event()
     torch.cuda._sleep(2_000_000_000)
     busy.record()

@@ -94,7 +94,7 @@ def after_the_sources_load_from_the_host(s, fenced):
 
 
 def before_the_forward_that_reads_it(s, fenced):
-    """This fence is SGLang's own, at the start of every forward."""
+    """Restore before a forward reads the slot, which SGLang's own fence orders."""
     s.reset(source=CHECKPOINT)
     with torch.cuda.stream(s.schedule):
         dawdle()

@@ -73,7 +73,7 @@ def test_with_deterministic_inference_they_have_the_scans_own_bits(layers, forwa
 
 
 def test_they_add_no_sync_to_an_eager_forward(either, recwarn):
-    """SGLang's Triton scan has one of its own, for its table of chunks."""
+    """SGLang's Triton scan has one sync of its own, for its table of chunks."""
 
     @contextmanager
     def warning():
@@ -86,6 +86,6 @@ def test_they_add_no_sync_to_an_eager_forward(either, recwarn):
 
     (lengths, ends), syncs = scans.MIXED, []
     with linear_layers(either) as layers:
-        for wanted in ends, [], ends:  # The first compiles.
+        for wanted in ends, [], ends:  # The first forward compiles the kernels.
             eager(layers, lengths, wanted, layers.inputs(sum(lengths)), watch=warning)
     assert syncs[2] <= syncs[1]

@@ -1,4 +1,8 @@
-"""Run by test_snapshots.py: our kernels beside SGLang's own, all in Triton's interpreter."""
+"""Run by test_snapshots.py: our kernels beside SGLang's own, all in Triton's interpreter.
+
+`TRITON_INTERPRET=1 python -m tests.kernels.interpreted quick`, or `others`, prints the worst error
+of each case over that of stock's snapshot, and then that of a snapshot one token short.
+"""
 
 import sys
 from dataclasses import replace

@@ -34,7 +34,7 @@ def adapt_fla_kernels():
 
 
 def compute_in_bfloat16():
-    """The interpreter holds bf16 as integers: it would truncate to them, and add them as such."""
+    """Make the interpreter compute in bf16, which it would otherwise treat as integers."""
     builder = InterpreterBuilder
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
@@ -63,8 +63,11 @@ def compute_in_bfloat16():
 
 
 def capture(function):
-    """Stands in for a CUDA graph. Returns what repeats the launches and torch operations of
-    `function` on the very tensors that they had, and runs none of its Python."""
+    """Stand in for a CUDA graph's capture of `function`, and return the replay.
+
+    The replay repeats the launches and torch operations on the same tensors, and runs none of the
+    function's Python.
+    """
     steps, run = [], InterpretedFunction.run
 
     def launch(kernel, *args, **options):

@@ -1,4 +1,7 @@
-"""Poisoned pools in awkward layouts, and the check that every restore path must pass."""
+"""NaN-poisoned pools in eight layouts, and the check that every restore path must pass.
+
+The check compares every byte in and around the pool with the result of testbed/restore.py.
+"""
 
 import math
 from functools import partial
@@ -26,7 +29,7 @@ def poison(size):
 
 
 def layer_major(parts, raw):
-    """SGLang's default: one contiguous tensor for each part."""
+    """Lay out a pool as SGLang does by default, with one contiguous tensor for each part."""
     tensors, start = [], GUARD_BYTES
     for shape, dtype in parts:
         start += -start % dtype.itemsize
@@ -37,7 +40,7 @@ def layer_major(parts, raw):
 
 
 def slot_major(parts, raw, *, lead, layer_gap, entry_bytes):
-    """Unified memory: a slot's parts lie together in one entry."""
+    """Lay out a pool as unified memory does, with a slot's parts together in one entry."""
     entries = raw[GUARD_BYTES:][: SLOTS * entry_bytes].view(SLOTS, entry_bytes)
     tensors, start = [], lead
     for shape, dtype in parts:

@@ -1,4 +1,8 @@
-"""Holds snapshots, taken inside SGLang's own back end, to stock's bits and to fp64."""
+"""The check of snapshots that are taken inside SGLang's own back end.
+
+Outputs and live states must have stock's bits, and conv windows must be exact. Against a recurrence
+in fp64, each state may err at most 1.25 times as much as stock's own snapshot.
+"""
 
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate, pairwise
@@ -93,7 +97,10 @@ def error(found, wanted):
 
 
 def check_snapshots(setup, lengths, ends, forward=eager, taken=None, flashinfer=None):
-    """Returns the worst error over that of stock's snapshot. `taken` plants other depths."""
+    """Check the snapshots at `ends`, and return their worst error over that of stock's snapshot.
+
+    `taken` plants a fault: the snapshots are taken there, but still judged at `ends`.
+    """
     firsts, spare = [0, *accumulate(lengths)], slice(FIRST_SPARE_SLOT, FIRST_SPARE_SLOT + len(ends))
     with linear_layers(setup, flashinfer) as layers:
         inputs = layers.inputs(sum(lengths))
@@ -113,7 +120,7 @@ def check_snapshots(setup, lengths, ends, forward=eager, taken=None, flashinfer=
             wanted[:, spare] = found[:, spare]
             assert torch.equal(found, wanted), "another slot lacks stock's bits"
 
-        # Stock's snapshot of the longest row, at its deepest point on the grid.
+        # Stock's snapshot of the longest row, at its greatest depth on the grid.
         row = lengths.index(max(lengths))
         depth = (lengths[row] - 1) // CHUNK * CHUNK
         tracked = outcome(tracking(row, depth), lengths, [], inputs)[2][:, FIRST_SPARE_SLOT]

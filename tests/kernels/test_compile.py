@@ -1,4 +1,8 @@
-"""The GPU kernel, compiled for real GPUs by the very call that would launch it."""
+"""The restore kernel, compiled for sm_80, sm_90 and sm_100 by the call that would launch it.
+
+The PTX must have 128-bit accesses and 64-bit addresses, and the binary no spill and at most 32
+registers. Every row count and alignment must get the binary that the warm-up compiled.
+"""
 
 import re
 

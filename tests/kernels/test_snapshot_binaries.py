@@ -1,4 +1,9 @@
-"""The snapshot kernels, compiled for real GPUs by the calls that would launch them."""
+"""The snapshot kernels, compiled for sm_80, sm_90 and sm_100 by the calls that would launch them.
+
+With 6 and 32 value heads, no variant may spill or be compiled after the warm-up. In the
+interpreter, both kernels must reach slots past 2^31 elements. `begin_kernel` takes at most 60
+registers and `finish_kernel` 128, which no test enforces.
+"""
 
 from contextlib import nullcontext
 

@@ -72,7 +72,7 @@ def test_a_depth_that_is_not_inside_its_row_is_refused(ends):
 
 
 def test_shadow_rows_out_of_order_are_refused():
-    """The row between two of them would have a length, and overwrite real chunk states."""
+    """Out of order, a filler row would have a positive length and overwrite real chunk states."""
     entries = shadow_rows.entries([70, 70], [(1, 64), (0, 64)])
     with pytest.raises(ValueError, match="in order"):
         shadow_rows.tables([70, 70], entries, torch.tensor([1, 2]), torch.tensor([3, 4]), 2)

@@ -1,4 +1,4 @@
-"""The GPU kernel, run in Triton's interpreter."""
+"""The restore kernel, run in Triton's interpreter."""
 
 import os
 
@@ -56,7 +56,7 @@ def test_the_check_fails_when(fault, tmp_path):
 
 @pytest.mark.parametrize("layout", ["odd sizes", "unified, odd entries"])
 def test_no_wide_access_is_misaligned(layout, tmp_path):
-    """A GPU faults on one, where the interpreter would let it pass."""
+    """A GPU faults on a misaligned access, which the interpreter would let pass."""
     probe = "        word = tl.arange("
     check = "        assert (read_at % 16 == 0) & (write_at % 16 == 0)\n"
     assert pools.wrong_bytes(interpreted(tmp_path, (probe, check + probe)), LAYOUTS[layout]) == 0

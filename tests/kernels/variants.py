@@ -16,7 +16,10 @@ ARCHITECTURES = [80, 90, 100]
 
 
 def load_variant(directory, *, interpret, fault=None, of=triton_copy):
-    """Triton picks its interpreter as a kernel is defined, so the choice ends with this call."""
+    """Load a private copy of the kernel module `of`, interpreted or compiled, with any `fault`.
+
+    Triton picks its interpreter as a kernel is defined, so `interpret` affects only this copy.
+    """
     source = inspect.getsource(of)
     if fault:
         assert fault[0] in source, "the fault no longer applies to the kernel's source"
