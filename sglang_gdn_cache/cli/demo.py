@@ -82,7 +82,10 @@ def _race(folder: Path) -> dict[str, Result]:
 
 
 def _judge(server: Server, reference: "Reference") -> tuple[int, int, float]:
-    """The benchmark keeps no logprobs, so send users of one prefix, with two turns each."""
+    """Return how many replies were judged, how many of them hit, and the worst error.
+
+    The serving benchmark keeps no logprobs, so this sends its own two-turn chats on one prefix.
+    """
     from sglang_gdn_cache.harness.client import Client, cached
 
     client = Client(server)

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chunked-prefill-size",
         type=count,
         default=8192,
-        help="the server's (default: %(default)s)",
+        help="the value that the server was started with (default: %(default)s)",
     )
-    add("--api-key", help="the server's, if it has one")
+    add("--api-key", help="the server's API key, if it has one")
 
 
 def run(args: argparse.Namespace) -> int:

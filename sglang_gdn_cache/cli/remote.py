@@ -12,7 +12,7 @@ class RemoteError(Exception):
 
 
 def base_url(server: str) -> str:
-    """Also takes a bare host and port, and the addresses that clients and Prometheus are given."""
+    """Return a server's root URL, given that, `host:port`, or its /v1 or /metrics address."""
     url = server if "://" in server else f"http://{server}"
     return url.rstrip("/").removesuffix("/metrics").removesuffix("/v1")
 

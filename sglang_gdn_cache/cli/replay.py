@@ -1,4 +1,9 @@
-"""Replay a trace through this cache and through stock SGLang's, without a model or a GPU."""
+"""Replay a trace through this cache and through stock SGLang's, without a model or a GPU.
+
+The report gives the trace's span and rate, hit rates, times to first token, the queue, and our lost
+tokens by reason. It recommends no flags, and says why, if the trace's times are implausible or if a
+tenth of an open loop's requests queue for over 5 s.
+"""
 
 import argparse
 import json
@@ -34,7 +39,7 @@ if TYPE_CHECKING:
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _MAX_SECONDS = 7 * 86400
 _MAX_REPLICAS = 64
-# The server's own flags, which a recommendation repeats.
+# The defaults of server flags. The recommended flags repeat any that was given another value.
 _SERVER_DEFAULTS = {
     "tp_size": 1,
     "page_size": 1,
@@ -47,7 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, timing, names = parser.add_argument, Timing(), [*CONTESTANTS, CAPPED]
     add("trace", type=Path, help="Mooncake JSONL, or SGLang's request dumps (a .pkl or a folder)")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add("--plot", type=Path, help="where the plot goes (default with several sizes: replay.png)")
+    add(
+        "--plot",
+        type=Path,
+        help="a .png, .svg or .pdf file for the plot (default with several sizes: replay.png)",
+    )
     add(
         "--contestants",
         nargs="+",
@@ -59,22 +68,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tune",
         action="store_true",
-        help=f"make stock_tuned the best of {len(stock_settings())} settings, each a replay",
+        help=f"make stock_tuned the best of {len(stock_settings())} settings, at one replay each: "
+        "the defaults, and combinations of checkpoint strategy, pool ratio and eviction policy",
     )
     add(
         "--jobs",
         type=count,
         default=min(os.cpu_count() or 1, 3),
-        help="replays to run at once (default: %(default)s)",
+        help="replays to run at once, each in a process (default: one a core, up to 3)",
     )
 
     add = parser.add_argument_group("the trace").add_argument
-    add("--block-size", type=count, default=512, help="tokens per hash id (default: %(default)s)")
-    add("--time-unit", choices=TIME_UNITS, default="ms", help="of its timestamps (default: ms)")
+    add(
+        "--block-size",
+        type=count,
+        default=512,
+        help="tokens per hash id in a Mooncake trace (default: %(default)s)",
+    )
+    add(
+        "--time-unit",
+        choices=TIME_UNITS,
+        default="ms",
+        help="the unit of a Mooncake trace's timestamps (default: ms)",
+    )
     add(
         "--drop-replies",
         action="store_true",
-        help="assume that no prompt of a Mooncake trace contains an earlier reply",
+        help="assume that no prompt of a Mooncake trace contains an earlier reply, "
+        "as with templates that drop reasoning",
     )
 
     server = parser.add_argument_group("the server")
@@ -86,48 +107,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=sizes,
         metavar="SIZE",
-        help="memory for KV and states together, such as 80GB or 64GiB; give several for a plot",
+        help="what the weights leave for KV and states, summed over one replica's GPUs, "
+        "such as 80GB or 64GiB; give several for a plot",
     )
-    memory.add_argument("--gpu", help=f"work out the memory for one of {', '.join(GPUS)}")
+    memory.add_argument(
+        "--gpu",
+        help="in place of --memory, take 85%% of the GPUs' memory less the weights; "
+        f"one of {', '.join(GPUS)}",
+    )
     add("--gpus", type=count, help="how many GPUs the replica has; the same as --tp-size")
     add(
         "--replicas",
         type=count,
         default=1,
-        help="compare routers over this many replicas, each with the memory given",
+        help="compare routers in an open loop over this many replicas, up to 64, "
+        "each with all of --memory and --host-memory (default: 1)",
     )
-    add("--weights", type=size, metavar="SIZE", help="with --gpu, what the weights take")
-    add("--host-memory", type=size, default=0, metavar="SIZE", help="a host tier of this size")
+    add(
+        "--weights",
+        type=size,
+        metavar="SIZE",
+        help="with --gpu, the size of the weights (default: the folder's .safetensors, "
+        "or two bytes for each parameter in a preset's name)",
+    )
+    add(
+        "--host-memory",
+        type=size,
+        default=0,
+        metavar="SIZE",
+        help="a host tier of this size, summed over the ranks, and divided between KV and states "
+        "as --hicache-size is (default: none)",
+    )
     same = "as for the server"
-    add("--tp-size", type=count, help=f"{same} (default: 1)")
-    add("--page-size", type=count, default=1, help=f"{same} (default: %(default)s)")
-    add("--kv-cache-dtype", choices=["auto", *KV_DTYPES], default="auto", help=same)
-    add("--mamba-ssm-dtype", choices=SSM_DTYPES, help=same)
-    add("--chunked-prefill-size", type=count, default=8192, help=f"{same} (default: %(default)s)")
+    add(
+        "--tp-size",
+        type=count,
+        help=f"{same}; ranks past the model's KV heads hold copies of KV. qwen3.5-27b has four "
+        "heads, kimi-linear one and the other presets two (default: --gpus, or 1)",
+    )
+    add("--page-size", type=count, default=1, help=f"{same}, a power of 2 up to 256 (default: 1)")
+    add(
+        "--kv-cache-dtype",
+        choices=["auto", *KV_DTYPES],
+        default="auto",
+        help=f"{same} (default: the model's)",
+    )
+    add("--mamba-ssm-dtype", choices=SSM_DTYPES, help=f"{same} (default: the model's)")
+    add(
+        "--chunked-prefill-size",
+        type=count,
+        default=8192,
+        help=f"{same}, a multiple of 64 and of the page size (default: %(default)s)",
+    )
     add(
         "--prefill-ms",
         type=milliseconds,
         default=timing.prefill_seconds,
-        help=f"from admission to the first token (default: {timing.prefill_seconds * 1000:g})",
+        help="the time from admission to the first token, in an open loop and on the server that "
+        f"recorded the trace (default: {timing.prefill_seconds * 1000:g})",
     )
     add(
         "--token-ms",
         type=milliseconds,
         default=timing.token_seconds,
-        help=f"between output tokens (default: {timing.token_seconds * 1000:g})",
+        help="the time between output tokens, in an open loop and on the server that recorded "
+        f"the trace (default: {timing.token_seconds * 1000:g})",
     )
 
     loop = parser.add_argument_group("closed loop, in which a miss costs time")
     add, load = loop.add_argument, loop.add_mutually_exclusive_group().add_argument
-    load("--agents", type=count, help="how many conversations are under way at once")
+    load("--agents", type=count, help="how many conversations run at once, up to 2047")
     load(
         "--ttft",
         type=seconds,
         metavar="SECONDS",
-        help="find the most agents for which nine in ten first tokens come this soon",
+        help="find each contestant's most agents, within a tenth, for which nine in ten first "
+        "tokens come this soon; takes about five replays each",
     )
-    add("--max-pause", type=seconds, metavar="SECONDS", help="cap the pauses between turns")
-    add("--seconds", type=seconds, help="the measured window (default: 1800)")
+    add(
+        "--max-pause",
+        type=seconds,
+        metavar="SECONDS",
+        help="cap the pauses between turns (default: no cap)",
+    )
+    add(
+        "--seconds",
+        type=seconds,
+        help="the measured window, from 1 s to a week. It follows a warm-up a third as long, "
+        "and ends early after 6,000 requests (default: 1800)",
+    )
     add("--costs", type=Path, metavar="FILE", help="the cost model, from `sglang-gdn-cache fit`")
 
 

@@ -33,12 +33,12 @@ def seconds(text: str) -> float:
 
 
 def milliseconds(text: str) -> float:
-    """Returns seconds."""
+    """Parse a number of milliseconds, and return it in seconds."""
     return _amount(text, "milliseconds") / 1000
 
 
 def period(text: str) -> float:
-    """Returns seconds, which a bare number is in."""
+    """Parse a time such as 90s, 10m or 1h, and return it in seconds. A bare number is seconds."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([smh]?)", text.strip().lower())
     value = float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1) if match else 0
     if not 0 < value <= _MAX_PERIOD:

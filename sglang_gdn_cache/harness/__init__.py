@@ -1,1 +1,1 @@
-"""Launching servers, loading them and judging their answers."""
+"""Internal tools that launch servers, send them traffic and judge their answers."""

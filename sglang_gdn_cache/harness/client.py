@@ -1,4 +1,4 @@
-"""Requests whose replies are kept for the judge."""
+"""A client that keeps its replies, so that they can be checked against the reference."""
 
 import json
 import random
@@ -32,7 +32,7 @@ def finish(reply: Reply) -> str | None:
 
 
 def error(reference: Reference, prompt: Sequence[int], reply: Reply) -> float:
-    """How wrong a greedy reply is, in nats: by its logprobs where it has them."""
+    """Return a greedy reply's error in nats: by its logprobs if it has any, else by its tokens."""
     if reply["meta_info"].get("output_token_logprobs"):
         return reference.difference(prompt, reply)
     return reference.greedy_gap(prompt, reply)

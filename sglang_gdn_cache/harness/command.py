@@ -1,4 +1,4 @@
-"""What the demo and the benchmarks share as commands."""
+"""Argument parsing and clean-up that the demo and the benchmarks share."""
 
 import argparse
 import contextlib
@@ -14,7 +14,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def positive(text: str) -> int:
-    """An argparse type."""
+    """Parse a whole number above zero, for argparse."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above zero, not {text!r}")
     return int(text)
@@ -29,9 +29,10 @@ def _stop(number: int, _: object) -> None:
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
-    """A temporary folder, in which a signal or a server's failure unwinds and exits non-zero.
+    """Yield a temporary folder, and turn a signal or a server's failure into a non-zero exit.
 
-    Servers run in sessions of their own, so only unwinding stops them.
+    The exit unwinds the stack, which stops the servers. They run in sessions of their own, so a
+    terminal's signal does not reach them.
     """
     handlers = {number: signal.signal(number, _stop) for number in _SIGNALS}
     try:

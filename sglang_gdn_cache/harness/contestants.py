@@ -20,7 +20,7 @@ class Contestant:
         return Contestant(f"{self.name}, {name}", (*self.flags, *flags), {**self.env, **env})
 
     def graphed(self) -> "Contestant":
-        """With the scan inside the prefill graph, which SGLang offers for Triton's only."""
+        """Return this setting with the scan in the prefill graph, which needs Triton's scan."""
         flags = "--linear-attn-prefill-backend", "triton"
         return self.plus("graphed", *flags, SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND="1")
 

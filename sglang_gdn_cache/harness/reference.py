@@ -1,4 +1,15 @@
-"""The judge: a cache-free `transformers` forward over the same tokens."""
+"""Judges a server's replies against a cache-free `transformers` forward over the same tokens.
+
+    prompt = list(range(300))
+    with Server("small-model", "--enable-gdn-cache") as server:
+        server.generate(prompt)
+        reply = server.generate([*prompt, 7])
+    assert reply["meta_info"]["cached_tokens"] > 0
+    assert Reference("small-model").difference([*prompt, 7], reply) < TOLERANCE
+
+`greedy_gap` judges a reply without logprobs. --enable-mixed-chunk needs that, since SGLang never
+mixes a batch that asks for them.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

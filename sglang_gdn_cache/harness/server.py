@@ -21,8 +21,8 @@ _REQUEST_TIMEOUT = 600
 _CPU_ENV = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
-    # Left to adapt these, glibc maps a prefill's temporaries afresh, more often in one process
-    # than in the next, and the page faults blur every comparison of times.
+    # With its adaptive thresholds, glibc maps a prefill's temporaries afresh, more often in one
+    # process than in the next, and the page faults blur every comparison of times.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }

@@ -15,8 +15,8 @@ from sglang_gdn_cache.harness.server import Server, ServerError
 Load = tuple[object, ...]
 """The benchmark's flags that describe a load."""
 
-# The benchmark cuts replies at a fixed length, so none closes its reasoning. To let the model's
-# template drop it, all but the last eighth of a reply is marked as reasoning. An append-only
+# The benchmark ends replies at a fixed length, so none closes its reasoning. To let the model's
+# template drop it, all but the last eighth of a reply is tagged as reasoning. An append-only
 # chat is rendered in plain ChatML, where each prompt extends the last one and its reply.
 _TEMPLATE = """\
 {%- set plain = namespace(messages=[]) -%}
@@ -40,7 +40,7 @@ MODEL_TEMPLATE
 
 
 def shared_prefixes(groups: int, users: int, prefix: int, question: int, reply: int) -> Load:
-    """Random tokens. Each length is drawn from the upper tenth of the one given."""
+    """Return a load of random prompts in groups. Lengths are 90% to 100% of those given."""
     return (
         *("--backend", "sglang", "--tokenize-prompt"),
         *("--dataset-name", "generated-shared-prefix"),
@@ -53,7 +53,7 @@ def shared_prefixes(groups: int, users: int, prefix: int, question: int, reply: 
 
 @dataclass(frozen=True)
 class ChatShape:
-    """Sizes in tokens. Each message's length is drawn from the upper half of its own."""
+    """The size of a chat load. A message has 50% to 100% of the tokens given for its kind."""
 
     chats: int
     turns: int
@@ -92,7 +92,7 @@ def chats(tokenizer: Any, shape: ChatShape, path: Path, append_only: bool = Fals
 
 
 def write_template(tokenizer: Any, path: Path) -> Path:
-    """The --chat-template of a server that is to serve `chats`."""
+    """Write the --chat-template that a server needs for the load of `chats`."""
     path.write_text(_TEMPLATE.replace("MODEL_TEMPLATE", tokenizer.get_chat_template()))
     return path
 
@@ -107,7 +107,7 @@ class Run:
 
 
 def drive(server: Server, load: Load, concurrency: int, in_process: bool = False) -> Run:
-    """Run the benchmark on an empty cache. `in_process` saves its imports on later runs."""
+    """Run the benchmark on an empty cache. With `in_process`, later runs skip its imports."""
     results, log = server.log.with_suffix(".jsonl"), server.log.with_suffix(".traffic.log")
     results.unlink(missing_ok=True)
     flags = [

@@ -15,12 +15,12 @@ from sglang_gdn_cache.replay.simulation.costs import Costs
 
 _REPEATS = 3
 _DECODE_STEPS = 32
-# Any tokenizer has ordinary tokens here.
+# These ids are ordinary tokens in any tokenizer.
 _TOKEN_IDS = range(32, 256)
 _TIMEOUT_SECONDS = 600
 
 Measured = tuple[Sequence[float], float]
-"""How much of each unit a request took, and its seconds."""
+"""One timing: how many of each unit of cost (steps, tokens and so on), and the seconds taken."""
 
 
 class Probe:
@@ -45,7 +45,11 @@ class Probe:
 
 
 def fit(probe: Probe, tokens: int, batch: int, chunk: int) -> Costs:
-    """`tokens` is the longest prompt to time, `batch` the most requests, `chunk` the server's."""
+    """Time the server behind `probe`, and return the costs that best explain the timings.
+
+    `tokens` is the longest prompt to time, `batch` the most requests at once, and `chunk` the
+    server's --chunked-prefill-size.
+    """
     probe.seconds([_fresh(min(tokens, chunk))], 2)
     step, token, pair = non_negative_fit(list(_prefills(probe, tokens, chunk)))
     costs = Costs(prefill_step=step, prefill_token=token, prefill_pair=pair)
@@ -73,7 +77,7 @@ def _prefills(probe: Probe, tokens: int, chunk: int) -> Iterator[Measured]:
 
 
 def _decodes(probe: Probe, tokens: int, batch: int) -> Iterator[Measured]:
-    """A long reply's time less a short one's, once the prompts are cached."""
+    """Time decode steps, as a long reply's time less a short one's on cached prompts."""
     for count in sorted({1, (batch + 1) // 2, batch}):
         for length in (tokens // 16, tokens // 2):
             prompts = [_fresh(length) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""What a model's cache entries weigh."""
+"""The sizes of a model's recurrent state and KV, from a preset or a config.json."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ SSM_DTYPES = _DTYPE_BYTES
 
 @dataclass(frozen=True)
 class Geometry:
-    """Bytes, summed over one replica's GPUs."""
+    """The bytes of one state and of one token's KV, summed over one replica's GPUs."""
 
     state_bytes: int
     token_bytes: int
@@ -24,13 +24,13 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Model:
-    """A state and a token of KV, in numbers, over all layers."""
+    """The elements in one state and in one token's KV, summed over all layers."""
 
     ssm: int
     conv: int
     kv: int
     kv_heads: int
-    """Ranks past this many hold a copy of a head. Latent attention has one."""
+    """The number of KV heads, or 1 for latent attention. Further ranks hold copies."""
     dtype_bytes: int = 2
     ssm_bytes: int = 4
     weight_bytes: int | None = field(default=None, compare=False)
@@ -52,7 +52,7 @@ class Model:
 
 
 def _preset(ssm: int, conv: int, kv: int, kv_heads: int, billions: float) -> Model:
-    """The weights are the parameters that the model's name gives, at two bytes each."""
+    """Describe a preset, whose weights are `billions` of parameters at two bytes each."""
     return Model(ssm, conv, kv, kv_heads, weight_bytes=round(billions * 2e9))
 
 
@@ -68,12 +68,12 @@ PRESETS = {
 
 
 def load_geometry(model: str) -> Geometry:
-    """On one GPU, at the model's own dtypes."""
+    """Return the sizes of `model` on one GPU, at the model's own dtypes."""
     return load_model(model).geometry()
 
 
 def load_model(model: str) -> Model:
-    """`model` is a preset, a Hugging Face config.json, or its folder."""
+    """Load a model's sizes from a preset's name, a Hugging Face config.json, or its folder."""
     if model.lower() in PRESETS:
         return PRESETS[model.lower()]
     try:
@@ -89,7 +89,7 @@ def load_model(model: str) -> Model:
     try:
         config = read_object(path)
         weights = sum(file.stat().st_size for file in path.parent.glob("*.safetensors"))
-        # Without their data, the weights' files are pointers of some 130 bytes each.
+        # Weights that Git LFS has not fetched are pointer files of some 130 bytes each.
         found = weights if weights > _LEAST_WEIGHT_BYTES else None
         text = config.get("text_config") or config.get("llm_config") or {}
         return _from_config(config | text, found)
@@ -98,7 +98,7 @@ def load_model(model: str) -> Model:
 
 
 def _size(config: dict[str, Any], *keys: str) -> int:
-    """The product of these fields."""
+    """Return the product of the fields `keys` of `config`, each a positive integer."""
     values = []
     for key in keys:
         value = config.get(key)
@@ -126,7 +126,7 @@ def _attention_width(config: dict[str, Any]) -> int:
 
 
 def _nemotron_layers(config: dict[str, Any]) -> tuple[int, int]:
-    """The Mamba2 and the attention layers, under each of the names that configs have had."""
+    """Count the Mamba2 and the attention layers, under each name that configs use for them."""
     kinds = config.get("layers_block_type") or config.get("hybrid_override_pattern")
     if not isinstance(kinds, list | str):
         raise ValueError("layers_block_type must be a list, or hybrid_override_pattern a string")

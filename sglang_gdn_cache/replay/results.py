@@ -1,4 +1,4 @@
-"""What a replay is given, and what it finds."""
+"""The settings of a replay, and its results."""
 
 import math
 from collections import Counter
@@ -16,7 +16,8 @@ from sglang_gdn_cache.replay.simulation.costs import Costs
 from sglang_gdn_cache.replay.traces.timing import Timing
 
 CEILING = "ceiling"
-# A checkpoint falls on a grid, short of a prompt's end.
+"""The hit rate with unlimited memory and a checkpoint at every token, even of running requests."""
+# A hit that falls short by fewer tokens than this is put down to the rounding of its depth.
 _ROUNDING_TOKENS = 128
 
 
@@ -41,10 +42,10 @@ class Setup:
     page_size: int = 1
     host_memory: int = 0
     agents: Agents | None = None
-    """None for open loop."""
+    """The closed loop, or None for an open loop."""
     costs: Costs = field(default_factory=Costs)
     replicas: int = 1
-    """Each has all the memory that is given."""
+    """The number of replicas, each of which has all the memory that is given."""
 
 
 @dataclass(slots=True)
@@ -53,16 +54,16 @@ class Sent:
 
     number: int
     index: int
-    """Its place in the trace."""
+    """The request's index in the trace."""
     prompt_len: int
     reusable: int
     arrived: float
     admitted: float | None = None
     first_token: float | None = None
     cached: int | None = None
-    """None for a request that the memory cannot hold."""
+    """The prompt tokens that hit, or None for a request that the memory cannot hold."""
     reason: str | None = None
-    """Our cache's own account."""
+    """The reason that our cache reported for the hit or miss. Stock gives none."""
     refused: bool = False
     replica: int = 0
 
@@ -74,7 +75,7 @@ class Outcome:
     served: Sequence[Sent]
     """The requests that got their first token, or were refused."""
     still_waiting: Sequence[float]
-    """How long each of the others had waited at the end."""
+    """The seconds that each request with no first token had waited when the window ended."""
     seconds: float
     mean_queue: float
     longest_queue: int
@@ -125,7 +126,10 @@ class Outcome:
         return self.throughput > 0 and self.ttft_ms()["p90"] <= ttft_ms
 
     def ttft_ms(self) -> dict[str, int]:
-        """A request that still waits counts with its wait so far."""
+        """Return percentiles of the time to first token, in ms.
+
+        A request that still waits at the end of the window counts with its wait so far.
+        """
         waits = [s.first_token - s.arrived for s in self.served if s.first_token is not None]
         found = np.percentile([*waits, *self.still_waiting] or [0], [50, 90, 99, 100])
         return {
@@ -178,10 +182,10 @@ def summarize(memory: int, runs: dict[str, tuple[Contestant, Outcome]]) -> dict[
 
 
 def _losses(outcome: Outcome) -> dict[str, int]:
-    """Every prefilled token, under one reason."""
+    """Count the prefilled tokens by reason, with each token under exactly one."""
     lost: Counter[str] = Counter()
     for sent in outcome.served:
-        # A request that was passed in the queue may hit what a later one computed.
+        # A request that was overtaken in the queue may hit what a later one computed.
         reusable = max(sent.reusable, sent.cached or 0)
         lost["first_seen"] += sent.prompt_len - reusable
         missed = reusable - (sent.cached or 0)

@@ -93,7 +93,7 @@ def tables(summaries: Summaries, setup: Setup) -> str:
     if setup.host_memory:
         title = "Moved to and from the host, for each request"
         parts.append(row(title, "moved_bytes_per_request", size_label))
-    # Routers are told apart by what each loses.
+    # With replicas, show the lost tokens under each router.
     for ours in list(summaries[0]["lost_tokens"])[: len(Router) if setup.replicas > 1 else 1]:
         lost = [summary["lost_tokens"].get(ours, {}) for summary in summaries]
         parts.append(

@@ -1,4 +1,4 @@
-"""What a replay says of its trace, what it warns of, and whom it recommends."""
+"""A replay's description of its trace, its warnings, and the flags that it recommends."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ LEFT_OUT = (
 )
 # How far stock must lead before it is the recommendation: in hit rate, and as a ratio.
 _TIE, _RATIO_TIE = 0.005, 1.02
-# A load is over what the server can take once a tenth, or a hundredth, of it waits this long.
+# A server counts as overloaded once the 90th, or the 99th, percentile of waits is this long.
 _QUEUE_MS, _TAIL_MS = 5_000, 30_000
 
 

@@ -1,4 +1,4 @@
-"""Who is replayed, named by the flags that launch the same server."""
+"""The server settings that a replay compares, each with the flags that would launch it."""
 
 import itertools
 import shlex
@@ -24,7 +24,7 @@ class Contestant:
     eviction: str | None = None
     """Our cache's policy; None for stock."""
     router: Router | None = None
-    """What chooses among its replicas, if it has several."""
+    """The router that chooses among the replicas, if there are several."""
 
     def plus(self, **arguments: Any) -> "Contestant":
         return replace(self, arguments=self.arguments | arguments)
@@ -61,13 +61,16 @@ CAPPED = "stock_capped"
 
 
 def with_write_policies(contestants: Sequence[Contestant]) -> list[Contestant]:
-    """What a tuned stock server may choose from, once it has a host tier."""
+    """Return `contestants`, and each of them with the host tier's two other write policies."""
     others = itertools.product(contestants, ("write_back", "write_through_selective"))
     return [*contestants, *(each.plus(hicache_write_policy=policy) for each, policy in others)]
 
 
 def with_routers(contestants: dict[str, list[Contestant]]) -> dict[str, list[Contestant]]:
-    """Each name behind each router, as `name/router`. Stock publishes no checkpoints."""
+    """Pair each contestant with each router, as `name/router`.
+
+    Stock publishes no checkpoints, so it is not paired with the `checkpoints` router.
+    """
     return {
         f"{name}/{router}": [replace(each, router=router) for each in settings]
         for name, settings in contestants.items()
@@ -77,7 +80,14 @@ def with_routers(contestants: dict[str, list[Contestant]]) -> dict[str, list[Con
 
 
 def stock_settings() -> list[Contestant]:
-    """What `--tune` tries."""
+    """Return the 25 settings that `--tune` tries.
+
+    They are stock's defaults, and every combination of these without the decode lock:
+
+    - `extra_buffer_lazy` at checkpoint level 2 or 3, or `no_buffer`;
+    - unified memory, or a --mamba-full-memory-ratio of 0.1, 0.25 or 0.5;
+    - `lru` or `state_cost` eviction.
+    """
     strategies: list[dict[str, Any]] = [
         _FEWEST_SLOTS,
         _FEWEST_SLOTS | {"hybrid_cache_checkpoints_level": 3},

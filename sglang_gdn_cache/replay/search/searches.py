@@ -1,4 +1,4 @@
-"""What to replay next, given what has been found: the best setting, cap or number of agents.
+"""Searches for the best setting, the best cap on running requests, and the most agents.
 
 A search is a generator. It yields the trials that it needs, is sent their outcomes, and returns
 its choice.
@@ -16,7 +16,7 @@ MAX_AGENTS = 2047
 _CAP_STEP = 1.25
 # Running requests leave about this much of the memory to the paused ones, at the best cap.
 _PAUSED_SHARE = 0.6
-# A step that gains less than this is not followed by another.
+# The search for a cap stops at a step that gains less than this ratio.
 _CLIMB = 1.02
 _AGENTS_PRECISION = 1.1
 
@@ -45,7 +45,10 @@ def best_of(setup: Setup, memory: int, contestants: Sequence[Contestant]) -> Sea
 
 
 def best_cap(trace: Trace, setup: Setup, memory: int, tuning: Search) -> Search:
-    """Climb to the best `--max-running-requests` for the setting that `tuning` finds."""
+    """Find the best `--max-running-requests` under `lpm` for the setting that `tuning` finds.
+
+    The search climbs in steps of a quarter, and takes three to five replays.
+    """
     assert setup.agents is not None
     base, agents = (yield from tuning).trial.contestant, setup.agents.count
 
@@ -73,7 +76,10 @@ def best_cap(trace: Trace, setup: Setup, memory: int, tuning: Search) -> Search:
 def most_agents(
     trace: Trace, setup: Setup, memory: int, ttft_ms: float, search: Callable[[Setup], Search]
 ) -> Search:
-    """The most agents, within a tenth, whose 90th percentile meets `ttft_ms`; else one agent."""
+    """Find the most agents, within a tenth, whose 90th percentile meets `ttft_ms`.
+
+    If no number meets it, return the trial with one agent.
+    """
     assert setup.agents is not None
     count = min(max(1, round(contexts_in(trace, setup, memory + setup.host_memory))), MAX_AGENTS)
     fits, fails, best = 0, MAX_AGENTS + 1, None

@@ -35,9 +35,10 @@ def sweep(
     jobs: int,
     ttft_ms: float | None = None,
 ) -> list[dict[str, Any]]:
-    """A summary for each memory size. A name with several settings gets the best of them.
+    """Replay each contestant at each memory size, and return a summary for each size.
 
-    With `ttft_ms`, each contestant runs the most agents for which it meets that.
+    A contestant with several settings gets the best of them. With `ttft_ms`, each contestant runs
+    the most agents for which its 90th percentile of time to first token is within that.
     """
 
     def search(name: str, memory: int, setup: Setup) -> Search:
@@ -67,7 +68,7 @@ def sweep(
 
 
 def run_searches(trace: Trace, searches: Sequence[Search], jobs: int) -> list[Found]:
-    """A trial that several searches ask for runs once."""
+    """Run `searches` in `jobs` processes, and return their choices. Equal trials run once."""
     # Forked workers inherit the trace and the import of SGLang, which takes seconds.
     context = multiprocessing.get_context("fork")
     done = context.Value("d", 0.0)

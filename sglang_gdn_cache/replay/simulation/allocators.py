@@ -1,4 +1,4 @@
-"""KV allocators that only count.
+"""KV allocators that count tokens without assigning pages.
 
 No decision depends on which page a token gets, while SGLang's free list and its compaction take
 time in proportion to the whole pool on a CPU. The tests compare these with SGLang's own.
@@ -47,7 +47,7 @@ class CountedTokens(TokenToKVPoolAllocator):
         return self._grow((ends - 1).tolist(), ends.tolist())
 
     def free(self, free_index: torch.Tensor) -> None:
-        """SGLang frees a sequence's tokens from the start of a page."""
+        """Free the tokens' pages. SGLang always frees from the start of a page."""
         self.used -= self.paged(free_index.numel())
 
     def paged(self, tokens: float) -> int:
@@ -79,7 +79,7 @@ class _SharedSlots(MambaSlotAllocator):
 
 
 class _SharedStorage(StaticKVStorage):
-    """With what admission asks of unified storage, none of which depends on the layout."""
+    """Static storage plus the methods that admission calls on unified storage."""
 
     pending_state_slots = KVStorage.pending_state_slots
     held_state_slots = KVStorage.held_state_slots
@@ -90,7 +90,7 @@ class _SharedStorage(StaticKVStorage):
 
 
 class SharedBudget(CountedTokens):
-    """Answers as unified memory does: with compaction, a demand fits if its bytes do."""
+    """Stands in for unified memory, where compaction makes any demand fit if its bytes do."""
 
     pools_share_memory = True
 

@@ -14,19 +14,19 @@ _MAX_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds for each unit. By default a cold prompt of 88,000 tokens takes 2.8 s."""
+    """The seconds that each unit of work takes. By default, 88,000 cold tokens take 2.8 s."""
 
     prefill_step: float = 0.0
     prefill_token: float = 25e-6
     prefill_pair: float = 1.65e-10
-    """A token that attends to one before it."""
+    """The cost of one token attending to one earlier token."""
     decode_step: float = 0.015
     decode_request: float = 0.0
     decode_context_token: float = 0.0
     transfer_byte: float = 1 / 25e9
 
     def prefill(self, rows: Sequence[tuple[int, int]], steps: int = 1) -> float:
-        """Each row is the tokens that it starts from, and those that it computes."""
+        """Return the seconds of a prefill whose rows are (cached tokens, computed tokens)."""
         tokens = sum(new for _, new in rows)
         pairs = sum(new * (start + new / 2) for start, new in rows)
         return steps * self.prefill_step + tokens * self.prefill_token + pairs * self.prefill_pair

@@ -63,10 +63,10 @@ class CountedHostPool:
 
 @contextmanager
 def counted_host_pools(setup: Setup, pools: Pools, moved: Transferred) -> Iterator[None]:
-    """A cache that is built within gets `setup.host_memory`.
+    """Give any cache that is built in this context a counted host tier of `setup.host_memory`.
 
-    As `--hicache-size` does, it is divided in the ratio of what each pool can hold on the device.
-    Under unified memory, our cache has a ratio of its own.
+    Like `--hicache-size`, the memory is divided in the ratio of what each pool can hold on the
+    device. Under unified memory, our cache has a ratio of its own.
     """
     geometry, allocator = setup.geometry, pools.allocator
     kv = allocator.size * geometry.token_bytes
@@ -87,7 +87,10 @@ def counted_host_pools(setup: Setup, pools: Pools, moved: Transferred) -> Iterat
 
 
 def wait_for_blocking_writes(cache: Any, moved: Transferred) -> None:
-    """A write runs beside the steps, unless the scheduler waits for it to free the device."""
+    """Report a stall to `moved` whenever `cache` waits for a write to free device memory.
+
+    Other writes to the host run beside the steps.
+    """
     check = cache.writing_check
 
     def writing_check(write_back: bool = False, **more: Any) -> None:

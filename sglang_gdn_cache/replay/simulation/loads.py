@@ -12,7 +12,7 @@ from sglang_gdn_cache.replay.traces.trace import Trace, prompt_tokens, tokens_of
 
 # A window also ends after this many requests, so that a light trace does not take hours.
 WINDOW_REQUESTS = 6000
-# How often a server with a queue and a free row looks at that queue, if nothing else happens.
+# How often a server with a queue and a free row retries admission, if nothing else happens.
 _LOOK_SECONDS = 1.0
 
 
@@ -23,7 +23,7 @@ class Server(Protocol):
 
 
 class Replica(Server, Protocol):
-    """A closed loop follows the steps of one server."""
+    """A single server, with the further methods that a closed loop needs to time its steps."""
 
     def may_admit(self) -> bool: ...
     def decoding(self) -> tuple[int, int]: ...
@@ -31,7 +31,7 @@ class Replica(Server, Protocol):
 
 class Load:
     def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
-        """`progress` is told what part of the work is done."""
+        """Prepare to send `trace`. `progress` is called with the fraction that is done."""
         self.trace, self._setup, self._progress = trace, setup, progress
         self.now = 0.0
         self.sent: list[Sent] = []
@@ -50,11 +50,11 @@ class Load:
         return sent.index
 
     def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
-        """A batch of these rows has run. Returns the time of its first tokens."""
+        """Account for a prefill of `rows`, and return the time of its first tokens."""
         raise NotImplementedError
 
     def transferred(self, size: int, stalls: bool) -> None:
-        """Bytes that crossed the host link, and whether the next step had to wait for them."""
+        """Account for `size` bytes to or from the host. With `stalls`, the next step waits."""
         raise NotImplementedError
 
     def plan_stop(self, number: int, steps: int, first: bool) -> None:
@@ -62,11 +62,16 @@ class Load:
         raise NotImplementedError
 
     def answered(self, sent: Sent) -> None:
-        """The request has finished, or was refused."""
+        """Record that a request has finished, or was refused."""
 
 
 class OpenLoop(Load):
-    """Requests arrive at the trace's times, and take as long whatever they hit."""
+    """Sends requests at the trace's times. Each takes as long whatever it hits.
+
+    A request that does not fit waits, first come first served. Once admitted, it is prefilled at
+    once, and holds its slots and KV for --prefill-ms plus --token-ms for each output token. A miss
+    costs no time, so our cache finds no reason to hold a request back.
+    """
 
     _moved = _answers = 0
 
@@ -108,7 +113,12 @@ class OpenLoop(Load):
 
 
 class ClosedLoop(Load):
-    """An agent sends its next request once the last is answered and a pause has passed."""
+    """Runs agents, each of which sends its next request after the last answer and a pause.
+
+    Steps run one at a time, prefill first, and take the time that `Costs` gives. A load from the
+    host stalls them, and so does a write that an eviction waits for. The measured window follows a
+    warm-up a third as long, and ends early after WINDOW_REQUESTS requests.
+    """
 
     def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
         super().__init__(trace, setup, progress)
@@ -119,7 +129,7 @@ class ClosedLoop(Load):
         self._turns: list[tuple[int, Turn]] = []
         """Each request's agent and turn."""
         self._sent_to: dict[int, int] = {}
-        """How deep the tokens of each id have been sent."""
+        """For each token id, the greatest depth at which it has been sent."""
         self._steps = self._moved = self._answers = self._measured = 0
         self._link_free = 0.0
         self._start, self._end = agents.warm_up_seconds, agents.warm_up_seconds + agents.seconds
@@ -202,7 +212,7 @@ class ClosedLoop(Load):
         return len(self.sent) > before
 
     def _reusable(self, turn: Turn) -> int:
-        """What the request shares with those sent before it, which are not the trace's."""
+        """Return the tokens that `turn` shares with those sent earlier in this loop's order."""
         sent_to, shared, end = self._sent_to, 0, 0
         for token, count in self._scripts.runs(turn):
             if shared == end:

@@ -30,7 +30,7 @@ class Pools:
     max_request_tokens: int
 
     def grow(self, cache: Any, start: int, count: int) -> torch.Tensor:
-        """KV for `count` more tokens of a sequence that has `start`."""
+        """Allocate KV for `count` more tokens of a sequence that has `start` tokens."""
         page = cache.page_size
         need = (start + count - 1) // page * page - (start - 1) // page * page
         tokens = alloc_token_slots(cache, need) if need else None
@@ -74,7 +74,7 @@ def state_params(state_floats: int) -> Any:
 
 
 def empty_kv_pool(requests: Any, page: int, tokens: int | None = None) -> Any:
-    """By default one page of KV: enough for an allocator, since no forward reads it."""
+    """Build a KV pool, by default of one page, which is enough since no forward reads it."""
     return HybridLinearKVPool(
         size=tokens or page,
         dtype=torch.float16,

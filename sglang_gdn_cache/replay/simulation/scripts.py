@@ -19,18 +19,22 @@ _PAUSE_WITH_NO_TURNS = 1.0
 
 class Turn(NamedTuple):
     position: int
-    """Its place in the trace."""
+    """The turn's index in the trace."""
     token: int
-    """The id of its own new tokens and of its reply."""
+    """The token id of the turn's new tokens and of its reply."""
     pause: float
-    """From its answer to the agent's next request."""
+    """The seconds from the turn's answer to the agent's next request."""
 
 
 class Scripts:
-    """The conversations form a ring, and the agents start evenly spread around it in time.
+    """The turns that each agent sends, one conversation after another.
 
-    Most start in mid-conversation and in mid-pause, as a load that has run for long would.
-    A conversation that is run again gets new tokens, apart from those that it took from another.
+    The conversations form a ring, and the agents start evenly spread around it in time. So most
+    start in mid-conversation and in mid-pause, as under a load that has run for long. A
+    conversation that is run again gets new tokens, apart from those that it took from another.
+
+    A pause is the trace's gap between two turns less the `recorded` time of the answer. It is at
+    most --max-pause and at least LEAST_PAUSE.
     """
 
     def __init__(self, trace: Trace, agents: Agents, recorded: Timing) -> None:

@@ -37,7 +37,7 @@ _RESULT = SimpleNamespace(num_correct_drafts_per_req_cpu=None)
 
 
 class _Planner(SchedulePlanner):
-    """Ranking matches every waiting prompt. Far back in the queue, a match seldom changes."""
+    """SGLang's planner, but it seldom matches again the prompts far back in the queue."""
 
     _passes = 0
 
@@ -57,10 +57,10 @@ class StockServer:
         self._running: dict[int, Any] = {}
         self._chunked: Any = None
         self._full = False
-        """Nothing more can be admitted until a request leaves."""
+        """Whether admission is closed until a request leaves."""
         self._page: int = cache.page_size
         self._interval = mamba_track_grid(self._page)
-        # It needs every waiting request's tokens, and an open loop's queue has no bound.
+        # The planner needs every waiting prompt's tokens: too many in an open loop's queue.
         self._planner = isinstance(load, ClosedLoop) and _Planner(
             get_schedule().schedule_policy, cache, cache.cache_controller is not None, False, False
         )
@@ -86,7 +86,7 @@ class StockServer:
         return bool(self._waiting) and not self._full
 
     def decoding(self) -> tuple[int, int]:
-        """The running requests, and the tokens that they attend to."""
+        """Return the number of running requests, and of the tokens that they attend to."""
         return len(self._running), sum(r.kv.kv_committed_len for r in self._running.values())
 
     def release(self, req: Any, *, checkpoint: bool) -> None:
@@ -108,14 +108,14 @@ class StockServer:
         self._load.answered(sent)
 
     def _launch(self, batch: Any) -> None:
-        """The forward of `batch` would start here."""
+        """A hook for subclasses, called where the forward of `batch` would start."""
 
     def _processing(self) -> AbstractContextManager[None]:
-        """Surrounds the processing of the oldest launched batch's result."""
+        """A hook for subclasses, entered while the oldest launched batch's result is processed."""
         return nullcontext()
 
     def _skipped(self, req: Any, steps: int) -> None:
-        """`req` has jumped over this many decode steps."""
+        """A hook for subclasses, called after `req` has jumped over `steps` decode steps."""
 
     def _batch(self, reqs: list[Any], chunked: Any = None) -> Any:
         pools = self._pools
@@ -175,7 +175,7 @@ class StockServer:
         self._full = False
 
     def _chunk_tokens(self) -> int:
-        """Chunks that can publish nothing only take KV, so several are replayed as one."""
+        """Return the next chunk's size. Chunks that can publish nothing are merged into one."""
         size, req = int(get_schedule().chunked_prefill_size), self._chunked
         if not req or get_exec().mamba.hybrid_cache_checkpoints_level >= 3:
             return size
@@ -262,7 +262,7 @@ class StockServer:
         req.update_finish_state()
 
     def _steps_to_stop(self, req: Any) -> int:
-        """Between two stops, decoding only takes KV."""
+        """Return the decode steps until `req` may save or ends. Those between only take KV."""
         depth = req.kv.kv_committed_len
         left = req.sampling_params.max_new_tokens - len(req.output_ids)
         to_last_page = left - (depth + left) % self._page
@@ -270,7 +270,7 @@ class StockServer:
         return int(min(steps, to_last_page) if to_last_page > 0 else steps)
 
     def decode(self, number: int) -> None:
-        """Take a running request to its next stop."""
+        """Advance a running request to the next step at which it may save, or to its end."""
         self._poll_transfers()
         req = self._running[number]
         steps = self._steps_to_stop(req)

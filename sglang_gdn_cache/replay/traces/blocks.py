@@ -1,8 +1,8 @@
-"""From block ids to shared prefixes.
+"""Works out which prefixes the requests of a trace share, from their block ids.
 
 Block ids say nothing of replies or of positions inside a block. The assumption, for every
 contestant alike: a prompt that goes on from the last full block of an earlier one contains that
-whole prompt, and its reply too, as far as it is long enough to.
+whole prompt, and its reply too if it is long enough. Otherwise prompts share whole blocks.
 """
 
 from array import array
@@ -23,7 +23,7 @@ class BlockRequest(NamedTuple):
 
 
 def prefix_ids(block_ids: Iterable[int]) -> array:
-    """One id for each prefix, even where a trace's ids name a block's content alone."""
+    """Return an id for each prefix of the blocks, since a block's id may name only its content."""
     return array(
         "q", accumulate(block_ids, lambda before, block: hash((before, block)), initial=0)
     )[1:]

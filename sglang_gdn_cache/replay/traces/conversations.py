@@ -6,7 +6,7 @@ from statistics import median
 
 from sglang_gdn_cache.replay.traces.trace import Trace
 
-# This many requests that part from one prompt at one depth share a system prompt there.
+# If this many requests diverge from one prompt at one depth, they only share a system prompt.
 _FORKS = 3
 _FASTEST_TOKEN_SECONDS = 0.0005
 _LONGEST_USUAL_GAP = 3600
@@ -15,7 +15,11 @@ _ENOUGH_REQUESTS = 20
 
 
 def conversations_of(trace: Trace) -> list[list[int]]:
-    """A request is a conversation's next turn if it repeats at least half of the latest one."""
+    """Group a trace into conversations, each a list of the indices of its turns.
+
+    A request is a conversation's next turn if it repeats at least half of the latest turn's prompt,
+    unless three or more requests diverge at that depth, as they do after a system prompt.
+    """
     forks = Counter((request.source, request.shared) for request in trace)
     found: list[list[int]] = []
     turns_of: list[list[int]] = []
@@ -33,7 +37,7 @@ def conversations_of(trace: Trace) -> list[list[int]]:
 
 
 def implausible_times(trace: Trace) -> str | None:
-    """Why the times cannot be those of real traffic, if they cannot."""
+    """Return why a trace's times cannot be those of real traffic, or None if they can."""
     span = trace[-1].seconds - trace[0].seconds
     pairs = [
         (trace[later].seconds - trace[earlier].seconds, trace[earlier].output_len)

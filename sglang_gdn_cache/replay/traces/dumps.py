@@ -113,7 +113,10 @@ def _parse(request: Any, output: Any, created: float) -> Served | None:
 
 
 def link(served: list[Served]) -> list[Request]:
-    """In sorted order, the earlier sequence that shares most with a prompt is next to it."""
+    """Order dumped requests by time, and find the earlier request that shares most with each.
+
+    Earlier sequences are kept sorted, so the best match for a prompt is one of its two neighbours.
+    """
     served = sorted(served)
     if texts := sum(request.is_text for request in served):
         logger.warning("%d prompts are text: what they share is estimated by characters.", texts)

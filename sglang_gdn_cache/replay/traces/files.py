@@ -94,7 +94,7 @@ def _open(path: Path) -> Iterator[io.BufferedReader]:
 
 
 class _Zstandard(io.RawIOBase):
-    """Unlike the library's stream reader, notices a file that ends inside a frame."""
+    """A zstd reader that, unlike the library's own, notices a file that ends inside a frame."""
 
     def __init__(self, file: Any) -> None:
         self._file = file

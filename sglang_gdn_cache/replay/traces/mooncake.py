@@ -1,4 +1,8 @@
-"""Mooncake's JSONL: `timestamp` (ms), `input_length`, `output_length` and `hash_ids`."""
+"""Reads Mooncake's JSONL: `timestamp` (ms), `input_length`, `output_length` and `hash_ids`.
+
+A byte-order mark, UTF-16, CRLF, blank lines, unsorted times, extra fields and numbers written as
+strings are all accepted. A broken line is reported with its number and the cause.
+"""
 
 import codecs
 import io

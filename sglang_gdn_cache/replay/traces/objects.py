@@ -10,7 +10,7 @@ _MAX_BYTES = 16 << 20
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Raises an `OSError`, or a `ValueError` that names the cause."""
+    """Return the JSON object in `path`. Raises OSError, or a ValueError that names the cause."""
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:

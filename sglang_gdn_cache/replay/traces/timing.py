@@ -8,7 +8,7 @@ from sglang_gdn_cache.replay.traces.trace import Request, Trace
 
 @dataclass(frozen=True)
 class Timing:
-    """The same for every contestant, whatever it hits, and counted from admission."""
+    """A request's fixed times, counted from its admission, whatever it hits on any contestant."""
 
     prefill_seconds: float = 0.2
     token_seconds: float = 0.015

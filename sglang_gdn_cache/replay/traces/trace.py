@@ -1,4 +1,4 @@
-"""A trace, reduced to what a prefix cache can see: who shares how much with whom."""
+"""A trace, reduced to what a prefix cache can see: the prefixes that its requests share."""
 
 from array import array
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ MAX_REQUESTS = 5_000_000
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """The first `shared` tokens are those of request `source`, counting its reply.
+    """One request of a trace.
 
-    The rest, reply included, appear in no earlier request.
+    Its first `shared` tokens are those of request `source`, counting that request's reply. The
+    rest, including its own reply, appear in no earlier request.
     """
 
     seconds: float
@@ -44,7 +45,7 @@ def prompt_runs(trace: Trace, index: int) -> list[tuple[int, int]]:
 
 
 def prompt_tokens(trace: Trace, index: int) -> array:
-    """A token's id is the number of the request that had it first."""
+    """Make up a request's prompt. Each token's id is the index of the request that had it first."""
     return tokens_of(prompt_runs(trace, index))
 
 
