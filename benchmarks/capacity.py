@@ -1,4 +1,10 @@
-"""How many requests decode at once on one pool of slots: stock's settings, and ours."""
+"""Count the requests that decode at once on one pool of slots, with stock's settings and ours.
+
+Live CPU servers get --max-mamba-cache-size SLOTS and --max-running-requests REQUESTS. That many
+replies are streamed together, and those that grow at the same moment are counted. Beside its
+default, stock runs without the decode lock: with extra_buffer_lazy, with that and unified memory,
+and with no_buffer. The table also gives the retractions and the worst error against transformers.
+"""
 
 import argparse
 import json

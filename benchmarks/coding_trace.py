@@ -1,7 +1,12 @@
-"""Make the coding trace, in Mooncake's format, from callanjfox/kv-cache-tester's traces/ folder.
+"""Make a coding trace, in Mooncake's format, from callanjfox/kv-cache-tester's traces/ folder.
 
-A file there is one conversation. Its `requests` have `t` (seconds from its start), `in`, `out`
-and `hash_ids`, one for each full block of `block_size` tokens, which mean nothing in another file.
+A file there is one conversation. Its `requests` have `t` (seconds from its start), `in`, `out` and
+`hash_ids`, one for each full block of `block_size` tokens, which mean nothing in another file. The
+trace goes to standard output.
+
+The coding trace of docs/benchmarks.md has 297 conversations, whose starts are spread at random over
+four hours, each truncated at 200,000 tokens. This script follows the same rules, but chooses other
+conversations and starts. It has not been run on that repository.
 """
 
 import argparse
@@ -19,7 +24,7 @@ BLOCK = 512
 
 
 def turns_of(conversation: dict, max_tokens: int) -> Iterator[dict]:
-    """The main agent's requests, until one is too long. Of a prompt sent twice, the second."""
+    """Yield the main agent's requests until one is too long, and a repeated prompt only once."""
     requests = [each for each in conversation["requests"] if each.get("type") != "subagent"]
     for request, later in zip_longest(requests, requests[1:]):
         if request["in"] > max_tokens:
@@ -51,7 +56,7 @@ def lines_of(conversation: dict, start: float, first_id: int, max_tokens: int) -
 
 
 def convert(files: list[Path], seconds: float, max_tokens: int, seed: int) -> list[dict]:
-    """Conversations start at random within `seconds`, and the trace ends there."""
+    """Return a trace of `seconds`, within which the conversations start at random times."""
     rng, lines, first_id = random.Random(seed), [], 0
     for file in files:
         try:

@@ -1,7 +1,9 @@
-"""What one more checkpoint inside a prefill costs on a live server: as a snapshot, and by a cut.
+"""Measure the cost of one more checkpoint inside a prefill, as a snapshot and as a cut.
 
-A cut pays at its first hit if its checkpoint saves more tokens than it costs, so its figure is
-the least sensible --gdn-cache-split-tokens. Flags after `--` go to the server.
+A live server prefills 1,024 tokens with and without a hint inside them, and the extra time is given
+in tokens of prefill. A cut pays at its first hit if its checkpoint saves more tokens than it costs,
+so its figure is the least sensible --gdn-cache-split-tokens, whose default is 128. Only models with
+KDA or Mamba2 layers cut in production. Flags after `--` go to the server.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Paged decode with rows that stop at different steps: scheduler time, fences and state copies.
 
 Each contestant is SGLang's own scheduler loop, with overlap and a forward that only stops rows.
+The page size is 64 by default.
 """
 
 import argparse

@@ -1,4 +1,24 @@
-"""Everything that needs a GPU, in one command. A checkout, torch, Triton and pytest are enough."""
+"""Run every check that needs a GPU. A checkout, torch, Triton and pytest are enough.
+
+It needs about 8 GB of GPU memory, and exits non-zero if a step fails or there is no GPU. Without
+SGLang it skips the snapshots, the servers and stock's time. A card below sm_90 skips FlashInfer.
+
+Restore must give the reference's bytes, with no host sync, allocation or compilation. Snapshots
+must pass the checks of tests/kernels/scans.py with 6 and 32 value heads and add no sync: on both
+back ends, in a CUDA graph and with deterministic inference. Against a slow forward or host transfer
+on another stream, each ordering must give the right state with the engine's fence and a wrong one
+without.
+
+A sweep checks that every tile size and warp count copies correctly. If its table shows a faster
+pair, set TILE_BYTES and NUM_WARPS in kernels/triton_copy.py. Restore must take at most 1.15 times
+as long as a flat copy, and at most half as long as stock's copy.
+
+Nine servers run in bf16, with CUDA graphs and heads of 128: Triton, FlashInfer and the scan in the
+prefill graph, each with 6 and 32 value heads, then unified memory, a host tier, and MTP with
+overlap. Each must run what was asked for. Its hits must err at most twice as much as its own
+misses, and three planted faults must err more. With both pools overfilled, no step of ours may wait
+for the device, and two planted waits must be found.
+"""
 
 import argparse
 import importlib.util

@@ -1,4 +1,8 @@
-"""Hit rate against memory, for stock and each eviction policy: a replay of each trace given."""
+"""Replay each trace at 40, 80 and 160 GB, and compare the hit rates of stock and our policies.
+
+The replays are open loops at Qwen3-Next-80B's sizes, and are deterministic. `gdn` takes about 7
+minutes of one core on the coding trace at 40 GB.
+"""
 
 import argparse
 import json

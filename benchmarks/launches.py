@@ -2,6 +2,8 @@
 
 SGLang's own GDN back end runs on CPU tensors. Each launch of a Triton or FlashInfer kernel is
 counted in place of being run, and so is each torch operation that is not a view or an allocation.
+The cases have one to seven saves in each of one to eight rows. For a prefill graph, the Python
+calls of a replay are counted too.
 """
 
 import argparse
@@ -77,7 +79,7 @@ def eager(setup: Setup, rows: int, ends: Ends = (), tracked: dict | None = None)
 
 
 def python_calls_of_a_replay(setup: Setup, rows: int, ends: Ends) -> int:
-    """All the Python that runs for the linear layers of a graph is the refill of their tables."""
+    """Count the Python calls for a graph's linear layers, which only refill their tables."""
     with counting(setup) as (layers, _):
         lengths, calls = [LENGTH] * rows, itertools.count()
         batch = layers.batch(lengths)
@@ -92,7 +94,7 @@ def python_calls_of_a_replay(setup: Setup, rows: int, ends: Ends) -> int:
 
 
 def per_layer(count: Callable[[Setup], int], **options) -> tuple[int, int]:
-    """What each layer adds to a count, and what the forward has besides."""
+    """Return the part of `count` that each layer adds, and the part that a forward adds once."""
     few, many = (count(Setup(layers=n, **options)) for n in (FEW_LAYERS, MANY_LAYERS))
     each = -((few - many) // (MANY_LAYERS - FEW_LAYERS))
     return each, few - FEW_LAYERS * each

@@ -82,7 +82,10 @@ def best(row: dict, name: str) -> dict:
 
 
 def ratio(row: dict) -> float:
-    """Ours over the best stock setting whose longest wait is no longer. Infinite if none is."""
+    """Return our throughput over that of the best stock setting whose longest wait is no longer.
+
+    The ratio is infinite if there is no such setting.
+    """
     ours, stock = best(row, "gdn"), [run for run in row["runs"] if run["name"] != "gdn"]
     rivals = [r["tokens_per_second"] for r in stock if r["longest_wait"] <= ours["longest_wait"]]
     return ours["tokens_per_second"] / max(rivals) if rivals else math.inf

@@ -42,7 +42,10 @@ SHARE_THAT_FITS = 0.74
 
 
 def scaled(trace: Trace, tokens: int, times: float) -> list[Request]:
-    """A prompt that held an earlier one, or its reply, still holds exactly that."""
+    """Shrink a trace's lengths by the factor `tokens`, and its times by the factor `times`.
+
+    A prompt that contained an earlier one, or its reply, still contains exactly that.
+    """
     small: list[Request] = []
     for request in trace:
         shared = 0
@@ -59,7 +62,7 @@ def scaled(trace: Trace, tokens: int, times: float) -> list[Request]:
 
 
 class Clock:
-    """Stands still while the server's scheduler waits for a core that another process has."""
+    """A clock that stops while the server's scheduler waits for a core."""
 
     def __init__(self, server: Server) -> None:
         workers = psutil.Process(server.process.pid).children(recursive=True)
@@ -77,7 +80,7 @@ class Clock:
 
 
 class Judge(Reference):
-    """One forward judges every turn that a later one contains, if they come longest first."""
+    """A reference that reuses one forward for every turn that it contains. Judge longest first."""
 
     _tokens: tuple[int, ...] = ()
 
@@ -89,7 +92,7 @@ class Judge(Reference):
 
 
 def drive(client: Client, clock: Clock, trace: Trace, setup: Setup) -> list[dict]:
-    """The replies that came within the window."""
+    """Run the agents on a live server, and return the replies that came within the window."""
     agents, scripts = setup.agents, Scripts(trace, setup.agents, setup.timing)
     texts: dict[int, list[int]] = {}
     start = clock() + agents.warm_up_seconds

@@ -1,7 +1,14 @@
-"""Time on a GPU: each of our settings over stock's best, with the layers of Qwen3.5-4B.
+"""Time each of our settings against stock's best on a GPU, with the layers of Qwen3.5-4B.
 
-The weights are dummies, so nothing is downloaded. Stock's best is chosen for each load and each
-measure. Flags after `--` go to every server. The exit status is 1 if a server failed.
+The weights are dummies and the vocabulary has 1,024 tokens, so nothing is downloaded. Eight
+settings of stock's and five of ours take turns, each alone on the card. For each load, the table
+gives the mean and the longest time to the first token and the total time, and each of our settings
+over stock's best for that measure.
+
+The target for the mean first token is a ratio of 1.02, except 1.0 for `append` and 0.8 for
+`dropped`. The target for the total time is 1.02. `agents` has no target.
+
+Flags after `--` go to every server. The exit status is 1 if a server failed.
 """
 
 import argparse
@@ -163,9 +170,25 @@ def device() -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
-    parser.add_argument("--cpu", action="store_true", help="serve the small model on the CPU")
+    parser.add_argument(
+        "--cpu",
+        action="store_true",
+        help="serve the small model on the CPU, where fixed costs dominate and ours misses most "
+        "of the targets",
+    )
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--load", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument(
+        "--load",
+        nargs="+",
+        choices=LOADS,
+        default=list(LOADS),
+        help="cold-short and cold-long: one cold prompt at a time, of 300 or 4,000 tokens. "
+        "hit-short and hit-long: one turn at a time that appends to such a prompt. "
+        "never: 64 unrelated prompts of about 1,000 tokens, 16 at a time. "
+        "append and dropped: 16 chats of 4 turns that keep or drop their reasoning. "
+        "agents: 24 agents of 8 turns, with contexts of 16,000 to 32,000 tokens; "
+        "cap the pools to overload them",
+    )
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, help="default: all that apply")
     parser.add_argument(
         "--shrink", type=positive, help="divides lengths; default: 1, or 8 on a CPU"
@@ -173,7 +196,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--together",
         action="store_true",
-        help="keep all servers up, and alternate between rounds; by default each runs alone",
+        help="keep all servers up and alternate between them, which cancels drift; "
+        "on a GPU it needs -- --max-total-tokens N",
     )
     parser.add_argument("flags", nargs="*", help="for every server, after --")
     args = parser.parse_args()

@@ -1,7 +1,9 @@
-"""Is the replay true? Sends a scaled-down trace to live CPU servers, then replays what was sent.
+"""Check the replay: send a scaled-down trace to live CPU servers, then replay what was sent.
 
-Requests go in waves, each sent at once and awaited, so that the order of events does not depend
-on how fast the machine is. Exits with 1 if a replay is over two points from its server.
+By default it sends 600 requests, at one token for 32, to servers with 12 MB for KV and states. That
+checks the bookkeeping, not the timing. Requests go in waves, each sent at once and awaited, so that
+the order of events does not depend on how fast the machine is. Exits with 1 if a replay's hit rate
+is over two percentage points from its server's.
 """
 
 import argparse

@@ -1,6 +1,12 @@
-"""Restore at Qwen3-Next geometry, beside one flat copy of the same bytes and stock SGLang's copy.
+"""Time restore at Qwen3-Next's sizes, beside one flat copy of as many bytes and stock's copy.
 
-Runs on the GPU if there is one, else on the CPU, and needs about 6 GB there.
+Each state has 77,266,944 bytes and lies in SGLang's own pool, on slots drawn afresh each round.
+Stock is MambaPool.copy_from. A ratio is the median of the rounds' ratios, and the JSON's top-level
+ratios are the worst of the three row counts.
+
+It runs on the GPU if there is one, else on the CPU, and needs about 6 GB there. Both stock and ours
+run different code on the two. The clock is CUDA events on a GPU, and one thread's CPU time on a
+CPU.
 """
 
 import argparse
@@ -63,7 +69,7 @@ def build_pool(device: str) -> tuple[list[torch.Tensor], Copy | None]:
 
 
 def flat_copy(tensors: list[torch.Tensor]) -> Copy:
-    """The limit: as many bytes in one contiguous copy, within the pool's own memory."""
+    """Return the fastest possible restore: one contiguous copy of as many bytes, in the pool."""
     low, high = tensors[-1].view(-1).chunk(2)
 
     def copy(sources: torch.Tensor, destinations: torch.Tensor) -> None:
@@ -103,7 +109,7 @@ def race(copies: dict[str, Copy], rows: int, rounds: int, device: str) -> dict[s
 
 
 def ratio(times: list[float], base: list[float]) -> float:
-    """Pairing within a round cancels slow drift, and the median drops the bursts."""
+    """Return the median of the rounds' ratios, which cancels slow drift and ignores bursts."""
     return round(statistics.median(a / b for a, b in zip(times, base, strict=True)), 3)
 
 
@@ -151,7 +157,7 @@ def measure(device: str, rounds: int) -> dict:
 
 
 def print_table(records: list[dict]) -> None:
-    """Not tabulate, which a bare GPU host lacks."""
+    """Print records as a table, without tabulate, which a bare GPU host lacks."""
     print(*records[0], sep="  ")
     for record in records:
         print(*(str(value).rjust(len(name)) for name, value in record.items()), sep="  ")
@@ -161,7 +167,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--rounds", type=int, default=9, help="at 32 rows; fewer rows get more")
-    parser.add_argument("--threads", type=int, default=1, help="for every contestant on a CPU")
+    parser.add_argument(
+        "--threads",
+        type=int,
+        default=1,
+        help="for every contestant on a CPU; with more than one, the clock is wall time "
+        "and needs idle cores",
+    )
     args = parser.parse_args()
     if min(args.rounds, args.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")

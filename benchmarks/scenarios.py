@@ -1,4 +1,9 @@
-"""Eleven situations that should hit, on live servers: stock's default, its most eager, ours."""
+"""Play eleven situations that users report as misses on stock's default, eager stock and ours.
+
+The live CPU servers have 64 slots, and by default chunks of 2,048 tokens. Eager stock misses a chat
+that only appends, a rewritten tail that crosses a multiple of 64, a repeated prompt that ends on
+one, and the second user of a system prompt. Exits with 1 if ours misses any.
+"""
 
 import argparse
 import json

@@ -1,8 +1,20 @@
-"""What the scheduler spends with our cache, over stock's default and stock's eager level.
+"""Measure the scheduler's CPU time with our cache, over stock's default and eager stock.
 
 Each contestant is SGLang's own scheduler loop in a process of its own, with a forward that does
-nothing, and they take turns. Most loads are judged by their whole cost, and stalls by their
-longest step.
+nothing and a full pool, so that every save evicts. They take turns.
+
+`traffic` keeps 16 requests running on 400 slots, with replies of 64 tokens. A request brings about
+1,000 new tokens, or a turn of 250. `host-tier` is the same with a host tier. `tenth` has 26 rows,
+1,000 checkpoints and a long prompt of 10,000 tokens, and times each kind of step. `large` has ten
+times as much of each. `stalls` has turns of 250 tokens, and is judged by its longest step.
+
+Our prefills cost more because a chat's turn makes two saves, inserts and evictions where stock
+makes one. Every request also gets a report, passes the gate and the policy, and has its restore
+issued by the scheduler. None of these takes over a tenth of the time.
+
+In the stalls our own bookkeeping does not grow, but a turn leaves two nodes to stock's one, which
+doubles SGLang's own walks, inserts and leaf evictions. The last turns of the long chats take about
+60 ms a step on a CPU, and a pause of Python's collector can add 25 or more.
 """
 
 import argparse
@@ -26,7 +38,7 @@ LONG_ROUNDS = 2
 
 
 def group(name: str, rounds: int) -> list[tuple[Load, int]]:
-    """Its loads, each with its number of rounds."""
+    """Return the loads of the group `name`, each with its number of rounds."""
     if name == "stalls":
         long = loads.LongChats(), loads.Displaced(), loads.Displaced(slots=64)
         wide = loads.Siblings(), loads.Siblings(30_000)
@@ -62,7 +74,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=20)
     parser.add_argument("--loads", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--page-sizes", nargs="+", type=positive, default=(1, 64))
-    parser.add_argument("--calls", action="store_true", help="count calls in place of CPU time")
+    parser.add_argument(
+        "--calls", action="store_true", help="count Python and C calls in place of CPU time"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     args = parser.parse_args()
     results = [

@@ -1,7 +1,14 @@
-"""Time, and the work behind it, under sglang.benchmark.server_traffic: stock, and ours.
+"""Time live servers, stock and ours, under sglang.benchmark.server_traffic.
+
+By default four requests run at a time, with memory to spare. A chat load is 8 chats of 3 turns,
+with one system prompt, a document of up to 3,000 tokens each, and replies of 300. The `never` load
+is 32 unrelated prompts of about 1,000 tokens, with replies of 32. Forwards, prefilled tokens and
+copied state bytes are counted too.
 
 Every server sizes its pools within the same memory. Each side's best setting is chosen for each
-load and each measure, and the two are compared round by round. Flags after `--` go to every server.
+load and each measure, and the two are compared round by round. Stock's `dense` is eager with
+--mamba-track-interval 64. Its `no-buffer` has no overlap, which on a CPU only delays, so ours then
+runs both with and without overlap. Flags after `--` go to every server.
 """
 
 import argparse
@@ -49,7 +56,7 @@ TUNINGS = {
 }
 CHATS = traffic.ChatShape(chats=8, turns=3, system=1000, document=3000, question=100, reply=300)
 WARM_UP = traffic.shared_prefixes(2, users=4, prefix=2000, question=100, reply=8)
-# Each measure's heading, and how the best is picked if it is compared.
+# Each measure's heading, and the function that picks its best value, or None if not compared.
 MEASURES = {
     "median_ttft_ms": ("median TTFT, ms", min),
     "mean_ttft_ms": ("mean TTFT, ms", min),

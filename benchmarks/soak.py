@@ -1,8 +1,12 @@
 """Soak the cache on live servers, and judge every finished reply against transformers.
 
-Sixteen clients share a dozen slots, at page sizes 1 and 64, with and without mixed chunks and
-the overlap scheduler. Exits non-zero on a wrong answer, a leak, a hang or a crash, and when
-something that the soak is meant to cause never happened.
+Up to sixteen clients share a dozen slots, at page sizes 1 and 64, with and without mixed chunks and
+the overlap scheduler. They append, regenerate, drop reasoning, fork, abort, hang up and change
+salts, while SGLang is made to retract. The slots are counted between waves. SGLang mixes no batch
+that returns logprobs, so replies from mixed batches are judged by their greedy tokens.
+
+Exits non-zero on a wrong answer, a leak, a hang or a crash, and when something that the soak is
+meant to cause never happened.
 """
 
 import argparse
