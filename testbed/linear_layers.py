@@ -24,6 +24,7 @@ from sglang.srt.runtime_context import get_context
 from torch import Tensor
 
 from sglang_gdn_cache.engine import seams
+from sglang_gdn_cache.engine.hooks import layers as layer_hooks
 from sglang_gdn_cache.engine.scheduler import snapshots
 
 CHUNK, TAPS, MOST_ROWS = 64, 3, 8
@@ -175,7 +176,8 @@ def linear_layers(setup: Setup, flashinfer: Callable[..., Any] | None = None) ->
     with ExitStack() as stack:
         stack.enter_context(get_context().override_server_args(**arguments))
         stack.enter_context(exact).return_value = setup.deterministic
-        stack.enter_context(mock.patch.multiple(snapshots, order=None, _graphs={}))
+        stack.enter_context(mock.patch.object(snapshots, "order", None))
+        stack.enter_context(mock.patch.object(layer_hooks, "_graphs", {}))
         if setup.device != "cpu":
             yield Layers(setup)
             return

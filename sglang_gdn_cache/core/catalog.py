@@ -19,7 +19,7 @@ class Entry(Struct, eq=False, gc=False):
     """None while the state is on the host alone."""
     signature: Signature
     below: Tier = Tier.HOST
-    """The tier that it is in without a slot, or was last loaded from. What storage has brought
+    """The state's tier without a slot, or that of its latest load. What storage has brought
     to the host counts as storage's until it has been on the device."""
 
     @property
@@ -28,7 +28,7 @@ class Entry(Struct, eq=False, gc=False):
 
 
 class Catalog:
-    """It alone tells `Victims` which checkpoints there are, and locks a node for a pin."""
+    """Only the catalog tells `Victims` which checkpoints there are, and locks a node for a pin."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Catalog:
         self._evidence, self._stats = evidence, stats
         self.entries: dict[Node, Entry] = {}
         self.changed: dict[Node, None] | None = None
-        """For a reader that has set it: the nodes whose checkpoints have come, moved or left."""
+        """The nodes whose checkpoints have come, moved or left. None without KV events."""
         self._by_prefix: dict[Prefix, Entry] = {}
         self._taken_over: Entry | None = None
 
@@ -92,7 +92,7 @@ class Catalog:
             self._victims.added(request, node, depth, save.place)
 
     def fetched(self, request: Request, node: Node, depth: int) -> None:
-        """Storage has brought the state after the request's first `depth` tokens to the host."""
+        """Enter the state after the request's first `depth` tokens, which storage has fetched."""
         if node not in self.entries:
             entry = self._enter(node, None, signature_of(request, depth))
             self._victims.added(request, node, depth, Place.PROMPT)
@@ -100,7 +100,7 @@ class Catalog:
             entry.below = Tier.STORAGE
 
     def loaded(self, node: Node, slot_id: SlotId) -> None:
-        """The host is bringing a state back, into a slot of its own choosing."""
+        """Record that the host is bringing the state of `node` back, into a slot that it chose."""
         entry = self.entries[node]
         self._move(entry, self._ledger.adopt_loaded(slot_id, entry.signature.prefix.depth, node))
 
@@ -147,7 +147,7 @@ class Catalog:
         self._stats.tier_evictions[tier] += 1
 
     def _check_key(self, slot: Slot, depth: int) -> None:
-        """A state enters the tree, and is hit there, only under a key of its own depth."""
+        """Raise StateError unless the state in `slot` has the depth of its key in the tree."""
         if not slot.warm or slot.depth != depth:
             raise StateError(f"a state of depth {slot.depth} was keyed by {depth} tokens")
 

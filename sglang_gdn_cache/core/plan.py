@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Target a request at the cold slot `live`, and restore `source` into it, or else zeros."""
+    """Point a request at the cold slot `live`, and restore `source` into it, or else zeros."""
 
     request: Request
     live: SlotId

@@ -42,12 +42,13 @@ class Tree(Protocol):
     def children(self, node: Node) -> int: ...
 
     def lacks_state(self, node: Node) -> bool:
-        """False for the root, which needs none."""
+        """Whether `node` has no state on the device. The root needs none."""
 
     def evict_leaf(self, node: Node) -> Node:
-        """Returns its parent."""
+        """Evict an unlocked leaf with its KV and state, and return its parent."""
 
-    def evict_a_state(self) -> None: ...
+    def evict_a_state(self) -> None:
+        """Evict whichever state the policy chooses, through SGLang's own eviction."""
 
     def drop_state(self, node: Node, below: Node) -> None:
         """Free the unlocked state of a node with one child. `below` is any of its descendants."""
@@ -81,19 +82,19 @@ class Host(Protocol):
 
     @property
     def stores(self) -> bool:
-        """Whether checkpoints are copied through it to storage while they are on the device."""
+        """Whether checkpoints are copied to storage while they are still on the device."""
 
     def has_state(self, node: Node) -> bool:
-        """False for a node that has left the tree."""
+        """Whether the host has a state for `node`, which may have left the tree."""
 
     def is_device_leaf(self, node: Node) -> bool:
-        """Whether its KV is on the device, unlocked, and none below it is."""
+        """Whether the KV of `node` is on the device and unlocked, with none there below it."""
 
     def is_held(self, node: Node) -> bool:
-        """Whether a transfer, or a request about to start, uses its place on the host."""
+        """Whether a transfer, or a request about to start, uses the host's copy of `node`."""
 
     def is_needed(self, node: Node) -> bool:
-        """Whether it has a state in either tier, a child or a transfer."""
+        """Whether `node` has a state in either tier, a child or a transfer."""
 
     def uncopied(self, node: Node, span: int = 1) -> int:
         """The KV that the host lacks, in the nodes of the last `span` tokens down to `node`."""

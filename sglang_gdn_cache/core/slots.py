@@ -59,7 +59,7 @@ class Ledger:
         self.held: Counter[Role] = Counter()
         self.pinned = 0
         self.changes = 0
-        """Grows with every change of role, so that a gauge knows when to look."""
+        """The count of changes of role, by which a gauge knows when to look."""
         self._give_back = give_back
         self._freed_writer = 0
         """The latest step that writes any freed slot, and so may write a newly taken one."""
@@ -83,7 +83,7 @@ class Ledger:
         slot.warm, slot.depth, slot.writer = True, depth, step
 
     def learn_depth(self, slot: Slot, depth: int) -> None:
-        """A verify's result has told how far it took the state in `slot`."""
+        """Record how far a verify took the state in `slot`, which only its result tells."""
         slot.depth = depth
 
     def freeze(self, live: Slot, replacement: Slot | None) -> None:

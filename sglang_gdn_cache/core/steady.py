@@ -9,7 +9,7 @@ from sglang_gdn_cache.core.slots import Ledger
 
 
 class SteadyRows:
-    """A coasting slot's `depth` and `writer` lag. `settle` its request before reading them."""
+    """A steady row's slot has a stale `depth` and `writer` until its request is `settle`d."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -20,7 +20,7 @@ class SteadyRows:
         self._due: defaultdict[int, list[Request]] = defaultdict(list)
 
     def add(self, request: Request, wake_after: int | None) -> None:
-        """Let `request` coast, until the decode that is `wake_after` from now, if one is given."""
+        """Count `request` as steady, until the decode that is `wake_after` from now, if any."""
         self._rows[request] = self._decodes
         if wake_after is not None:
             self._due[self._decodes + wake_after].append(request)
@@ -37,7 +37,7 @@ class SteadyRows:
         return others
 
     def settle(self, request: Request) -> None:
-        """Bring the live slot of `request` up to date, and end its coasting."""
+        """Bring the live slot of `request` up to date, and stop counting it as steady."""
         if behind := self._decodes - self._rows.pop(request, self._decodes):
             live = request.live
             assert live is not None and live.depth is not None

@@ -22,7 +22,7 @@ class _Step:
     verifies: bool = False
     fills: list[Fill] = field(default_factory=list)
     sources: list[Slot] = field(default_factory=list)
-    """Pinned until the step's result is processed."""
+    """The sources of the restores, which are pinned until the step's result is processed."""
     destination_writer: int = 0
     snapshots: list[Snapshot] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Steps:
     stats: Stats
     placement: Placement
     draft_tokens: int
-    """The most that a verify accepts; 0 without speculation."""
+    """The most tokens that a verify accepts; 0 without speculation."""
     count: int = 0
     """The number of the latest step."""
 
@@ -80,7 +80,7 @@ class Steps:
         self._run(step)
 
     def jump(self, request: Request, decodes: int) -> None:
-        """For a replay: `request` has decoded this many tokens, at none of which it saves."""
+        """Advance `request` by decodes in which it saves nothing. Only a replay skips steps so."""
         self._steady.settle(request)
         live = request.live
         assert live is not None and live.depth is not None
@@ -143,7 +143,7 @@ class Steps:
         return self.unprocessed[-1]
 
     def _run(self, step: _Step) -> None:
-        """Comes last, since an allocation may move slots and a fence delays what follows it."""
+        """Queue a step's work, after its allocations, which may move slots or wait for a fence."""
         if step.fills or step.snapshots or step.copies or step.verify_saves:
             plan = Plan(
                 step.number,
@@ -184,7 +184,7 @@ class Steps:
             save.slot = request.live
 
     def _decode_row(self, step: _Step, request: Request) -> int | None:
-        """Returns in how many decodes the row next needs something, if it ever will."""
+        """Plan a decoding row, and return the decodes until its next save, if it has one."""
         depth = self.device.decode_depth(request)
         self._advance(step, request, depth - 1, depth)
         target = self.next_reply_save(request, depth - 1)

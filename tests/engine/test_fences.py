@@ -6,6 +6,8 @@ import pytest
 
 from sglang_gdn_cache.engine.scheduler.fences import TransferFences
 
+WRITE_BACK = SimpleNamespace(finish_event="write-back", node_ids=[5])
+
 
 @pytest.fixture
 def tier():
@@ -13,7 +15,6 @@ def tier():
     tier = SimpleNamespace(
         cache_controller=SimpleNamespace(l2_transfer_engine=engine),
         ongoing_load_back={7: None},
-        _fenced_write_acks=[SimpleNamespace(finish_event="write-back", node_ids=[5])],
         waits=waits,
     )
     schedule = SimpleNamespace(wait_stream=waits.append, wait_event=waits.append)
@@ -22,7 +23,7 @@ def tier():
 
 
 def test_a_restore_waits_for_no_transfer_of_other_slots(tier):
-    tier.fences.state_freed(6)
+    tier.fences.state_freed(6, [WRITE_BACK])
     tier.fences.before_fill([8])
     assert tier.waits == []
 
@@ -33,8 +34,7 @@ def test_a_restore_waits_for_the_load_of_its_source(tier):
 
 
 def test_a_write_back_that_freed_a_slot_is_waited_for_once(tier):
-    tier.fences.state_freed(5)
-    tier._fenced_write_acks.clear()
+    tier.fences.state_freed(5, [WRITE_BACK])
     for _ in range(2):
         tier.fences.before_fill([])
     assert tier.waits == ["write-back"]

@@ -70,6 +70,13 @@ def undeclared(accesses, table):
     return missing | {name for _, name in contact_search.overrides() - marked}
 
 
+def without(seam):
+    """The table after the deletion of a declaration. A subclass inherits its base's overrides."""
+    if seam.use is Use.OVERRIDDEN:
+        return [s for s in seams.table() if (s.use, s.site) != (seam.use, seam.site)]
+    return [s for s in seams.table() if s is not seam]
+
+
 def test_sglang_fits_every_seam():
     assert seams.mismatches() == []
 
@@ -94,7 +101,7 @@ def test_each_declaration_is_missed_if_it_is_deleted(accesses):
     unmissed = [
         seam.target
         for seam in declared(Use.OVERRIDDEN, Use.WRITTEN, Use.PRIVATE)
-        if undeclared(accesses, [s for s in seams.table() if s is not seam]) == PLANTED_NAMES
+        if undeclared(accesses, without(seam)) == PLANTED_NAMES
     ]
     assert unmissed == []
 

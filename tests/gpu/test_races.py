@@ -39,7 +39,6 @@ class Streams:
         self.tier = SimpleNamespace(
             cache_controller=SimpleNamespace(l2_transfer_engine=engine),
             ongoing_load_back={},
-            _fenced_write_acks=[],
         )
         self.transfers = TransferFences(self.tier, self.schedule)
         self.fences.processed, self.fences.launched = PROCESSED, RUNNING
@@ -79,8 +78,8 @@ def after_the_destinations_write_back_to_the_host(s, fenced):
 
     def write_back():
         s.seen.copy_(s.destination)
-        s.tier._fenced_write_acks = [SimpleNamespace(finish_event=s.transfer.record_event())]
-        s.transfers.state_freed()
+        ack = SimpleNamespace(finish_event=s.transfer.record_event(), node_ids=[NODE])
+        s.transfers.state_freed(NODE, [ack])
 
     s.restore_after(s.transfer, write_back, fenced)
     return bool((s.seen == STALE).all())

@@ -16,11 +16,11 @@ _MAX_ON_HOST = 16
 class Learned(Policy):
     """A checkpoint is worth the reuse of the claims that it serves.
 
-    Those are its own, and the ones below it that were skipped or evicted: their requests
-    will restore here.
+    A *claim* is a prefix at which a save was wanted. A checkpoint serves its own claim, and those
+    below it that were skipped or evicted, since their requests will restore at this checkpoint.
 
-    Nothing tells the one-off prompts of a drought from the first chats after it, so their
-    checkpoints wait in a queue of their own, and leave it in the order in which they came.
+    In a *drought* no prompt comes back. Nothing tells its one-off prompts from the first chats
+    after it, so their checkpoints wait in a queue of their own and leave it oldest first.
     """
 
     def __init__(self, state_tokens: float) -> None:
@@ -73,7 +73,7 @@ class Learned(Policy):
     def _goes_first(
         self, score: float, other: Checkpoint, one_off: Checkpoint, born: float
     ) -> bool:
-        """Younger checkpoints stay whatever their score, which the drought's start has lowered."""
+        """Whether `other` leaves before `one_off`. A younger one stays, whatever its score."""
         is_stale = all(claim.is_superseded or claim.born <= born for claim in other.claims)
         return self.protects(one_off.owner) or (
             is_stale and score < self._log.rate(*one_off.claims)

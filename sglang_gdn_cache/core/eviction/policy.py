@@ -23,21 +23,23 @@ class Checkpoint:
     openings: list[tuple[int, bytes, int]] = field(default_factory=list)
     """The namespace, opening and key of each child, in order."""
     weight: float = 1.0
-    """Multiplies what a hit here is worth."""
+    """The factor by which hints raise the worth of a hit here."""
     kept: bool = False
-    """Whether it stays for as long as a checkpoint below it does."""
+    """Whether this checkpoint stays for as long as one below it does."""
     stamp: float = 0.0
     claims: tuple[Claim, ...] = ()
     rank: "tuple[Ranking, _Entry] | None" = None
-    """The ranking that it stands in, and its entry there."""
+    """The ranking that holds this checkpoint, and its entry there."""
     is_aside: bool = False
-    """Whether it is left out of the rankings, since it cannot leave for now."""
+    """Whether this checkpoint is left out of the rankings, since it cannot leave for now."""
     owner: object = None
+    """The `Request.context` that saved this checkpoint."""
     on_host: bool = False
-    """Whether its state has no slot on the device."""
+    """Whether the state is on the host alone."""
     subtree_on_host: bool = False
-    """Whether the same is true of every checkpoint below it."""
+    """Whether this checkpoint and all below it are on the host alone."""
     subtrees_on_host: int = 0
+    """How many of the children have `subtree_on_host`."""
 
     @property
     def gain(self) -> int:
@@ -48,7 +50,7 @@ class Checkpoint:
 _Entry = tuple[float, int, Checkpoint]
 """A score, a ticket that breaks ties, and their owner."""
 Ranking = list[_Entry]
-"""It is kept sorted. A heap would gather stale entries, and stall a step to sweep them out."""
+"""A sorted list. A heap would gather stale entries, and stall a step to sweep them out."""
 _MOST_UNRANKED = 64
 _OPENING_BYTES = 8 * WINDOW
 _PAST_ANY_OPENING = b"\xff" * (_OPENING_BYTES + 1)
@@ -58,8 +60,8 @@ class Policy:
     """A leaf is charged its state and the KV back to its parent, since they leave together.
 
     An inner checkpoint is charged its state alone. One with several children is a shared
-    prefix, and is not offered as a victim while they stay. The device and the host each rank
-    their own, and the device does not count children that have sunk to the host.
+    prefix, and is no victim while they stay. The device and the host each rank
+    their own, and the device does not count children whose subtrees are on the host.
     """
 
     def __init__(self, state_tokens: float) -> None:
@@ -67,10 +69,10 @@ class Policy:
         self.checkpoints: dict[int, Checkpoint] = {}
         self.protects: Callable[[object], bool] = lambda owner: False
         self.rations: Callable[[], bool] = lambda: False
-        """While this holds, the room of an owner that is not protected is promised to others."""
+        """Whether requests are held back, so that an unprotected owner's room is promised."""
         self._state_tokens = state_tokens
         self.host_state_tokens = state_tokens
-        """The same on the host, whose pools have sizes of their own."""
+        """The KV that costs as much as a state on the host, whose pools have sizes of their own."""
         self._root = Checkpoint(-1, 0)
         self._tickets = 0
         self._leaves: Ranking = []
@@ -78,10 +80,10 @@ class Policy:
         self._host_leaves: Ranking = []
         self._host_inner: Ranking = []
         self._unranked: dict[Checkpoint, None] = {}
-        """Those whose score has changed since the rankings were last read."""
+        """The checkpoints whose score has changed since the rankings were last read."""
 
     def admit(self, request: Request, hit: int) -> None:
-        """A request starts, from node `hit`, which need not be a checkpoint."""
+        """Record that a request starts from node `hit`, which need not be a checkpoint."""
         if (checkpoint := self.checkpoints.get(hit)) is not None:
             checkpoint.stamp = self._now()
             self._rank(checkpoint)
@@ -92,7 +94,7 @@ class Policy:
         return False
 
     def answered(self) -> None:
-        """A request has ended."""
+        """Record that a request has been answered."""
 
     def propose(self, request: Request, depth: int, place: Place, parent: int | None) -> float:
         """Note a wanted save, granted or not, and return the score that it would have."""
@@ -107,7 +109,7 @@ class Policy:
         parent: int | None,
         below: Iterable[int] = (),
     ) -> None:
-        """A new checkpoint. `below` are the children of `parent` that it now stands above."""
+        """Add a checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
         checkpoint.owner, checkpoint.namespace = request.context, request.seed
         above = self._above(checkpoint)
@@ -146,7 +148,7 @@ class Policy:
             self._rank(checkpoint)
 
     def set_aside(self, checkpoint: Checkpoint) -> None:
-        """Stop offering `checkpoint` as a victim, until it changes or is `reconsider`ed."""
+        """Leave `checkpoint` out of the rankings, until it changes or is `reconsider`ed."""
         checkpoint.is_aside = True
         self._unranked[checkpoint] = None
 
@@ -155,7 +157,7 @@ class Policy:
             self._rank(checkpoint)
 
     def clear(self) -> None:
-        """Every checkpoint is gone. What has been learned stays."""
+        """Forget every checkpoint, but keep what has been learned."""
         for index in (self.checkpoints, self._root.children, self._root.openings, self._unranked):
             index.clear()
         self._leaves, self._inner, self._host_leaves, self._host_inner = [], [], [], []
@@ -198,11 +200,11 @@ class Policy:
         return standing(one) > standing(other)
 
     def chance(self, checkpoint: Checkpoint) -> float:
-        """That a request will yet restore it."""
+        """The probability that a request will still restore `checkpoint`."""
         return 1.0
 
     def evicting(self, score: float) -> None:
-        """The checkpoint that `cheapest` named, at `score`, is about to leave."""
+        """Record that the checkpoint which `cheapest` named, at `score`, is about to leave."""
 
     def tend(self) -> None:
         """Do the work that was put off, now that no first token waits for it."""

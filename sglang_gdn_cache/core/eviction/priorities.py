@@ -14,7 +14,7 @@ PLAIN_TTL = 300
 """The seconds that an ordinary checkpoint is taken to be wanted for."""
 _MOST_WEIGHT = 24
 _SHARE = 1 / 4
-"""Of all checkpoints. Past it, a tenant's hints leave before other tenants' checkpoints do."""
+"""The share of all checkpoints past which a tenant's hinted ones leave before other tenants'."""
 
 Tenant = str | None
 
@@ -24,7 +24,7 @@ class HintPriorities:
         self._policy, self._page = policy, page
         self._tenants: dict[Node, Tenant] = {}
         self._hinted: dict[Tenant, dict[Node, None]] = {}
-        """The one that was asked for longest ago comes first."""
+        """Each tenant's hinted checkpoints. The one that was asked for longest ago comes first."""
         self._large: dict[Tenant, None] = {}
         """Tenants that were past their share at their latest hint."""
 

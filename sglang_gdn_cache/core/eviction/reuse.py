@@ -1,7 +1,7 @@
 """Which wanted saves a later prompt came back to, whether or not they were still cached.
 
-Since the record does not depend on what was kept, a policy cannot talk itself into
-ignoring a kind of checkpoint by evicting it early.
+The record does not depend on what was kept, so evicting a kind of checkpoint early does not make
+that kind look useless. A *tick* is one admitted request.
 """
 
 from collections import Counter, OrderedDict, deque
@@ -36,13 +36,13 @@ class Claim(Struct, eq=False, gc=False):
     is_superseded: bool = False
     born: int = 0
     life: int = 0
-    """Names the current wait for a reuse."""
+    """The number of the current wait for a reuse, which tells stale entries in `_aging`."""
     age: int = 0
     """An index into AGES."""
     holder: int | None = None
     """The checkpoint at which this claim's next request would restore."""
     endings: Endings | None = None
-    """Those of the request that made it, until the next turn has come."""
+    """The claims for the next turn of the request that made this one, until that turn comes."""
 
 
 class ReuseLog:
@@ -63,7 +63,7 @@ class ReuseLog:
         self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES[1:]]
 
     def rate(self, *claims: Claim) -> float:
-        """The reuses for each tick held that all of `claims` promise."""
+        """The reuses that `claims` together are expected to bring, for each tick held."""
         total = 0.0
         for claim in claims:
             cohort, age = claim.cohort, claim.age
@@ -102,7 +102,7 @@ class ReuseLog:
             self._start(claim, self._survival.cohort(("used", _octave(claim.uses, 6), claim.place)))
 
     def release_all(self) -> None:
-        """No checkpoint is left to hold a claim."""
+        """Take every claim from its holder, since the checkpoints are gone."""
         for claim in self._claims.values():
             claim.holder = None
 
@@ -153,7 +153,7 @@ class ReuseLog:
             self._on_change(claim.holder)
 
     def _supersede(self, used: Claim) -> None:
-        """The conversation has moved on, and its new turn will leave deeper checkpoints."""
+        """Devalue the claims of a turn whose successor has come, and will save deeper."""
         endings, used.endings = used.endings or Endings(), None
         self._start(used, self._survival.cohort(("superseded", used.place, True)), True)
         for claim in map(self._claims.get, endings.names):

@@ -36,7 +36,7 @@ class Cohort:
         self.waiting = [0] * len(AGES)
         self.hazards: list[float] = []
         self.rates: dict[int, float] = {}
-        """By age, as far as `Survival.rate` has been asked since the counts were last due a fit."""
+        """The results of `Survival.rate` by age, which hold until the counts are next fitted."""
         self.fitted = -1
 
     def enter(self) -> None:
@@ -60,7 +60,7 @@ class Survival:
         self._cohorts: dict[tuple, Cohort] = {}
         self._ticks = 0
         self.untaught = Cohort(None, _PRIOR)
-        """Counts nothing, and so always ranks its claims by recency."""
+        """A cohort that counts nothing, and so always ranks its claims by recency."""
         self.untaught.line = []
 
     def tick(self) -> None:
@@ -89,7 +89,7 @@ class Survival:
         return cohort.rates[age]
 
     def chance(self, cohort: Cohort, age: int) -> float:
-        """That a claim of this age is ever reused."""
+        """The probability that a claim of this age is ever reused."""
         return 1 - math.prod(1 - hazard for hazard in self._fit(cohort)[age:])
 
     def _fit(self, cohort: Cohort) -> list[float]:

@@ -34,7 +34,7 @@ class TieredVictims(Victims):
             host.store(node)
 
     def free_host(self, tokens: int, slots: int) -> None:
-        """Have this much room on the host, if that is possible."""
+        """Evict from the host until it has this much room, or nothing more can leave."""
         self._make_room(tokens, slots)
 
     def discard_all(self) -> None:
@@ -43,7 +43,7 @@ class TieredVictims(Victims):
         self._make_room(host.tokens, 0)
         self._discards = True
         super().discard_all()
-        self._make_room(host.tokens, 0)  # What the device's nodes had above or below them.
+        self._make_room(host.tokens, 0)  # Nodes on the device were keeping these.
         self._host_is_full = self._discards = False
 
     def unlocked(self, node: Node) -> None:
@@ -118,7 +118,7 @@ class TieredVictims(Victims):
     ) -> bool:
         """Drop copies from the host, but none on the path to `node`, or one of its checkpoints.
 
-        None leaves for a `rival` that is worth less.
+        No checkpoint leaves for a `rival` that is worth less than it is.
         """
         host, policy = self._host, self.policy
         self._host_is_full, lacks_kv = True, host.free_tokens < tokens
@@ -139,12 +139,12 @@ class TieredVictims(Victims):
         return True
 
     def _repays(self, checkpoint: Checkpoint, tokens: float) -> bool:
-        """Whether the prefill that it is likely to spare takes longer than moving `tokens`."""
+        """Whether the prefill that `checkpoint` is likely to spare outlasts moving `tokens`."""
         spared = self.policy.chance(checkpoint) * checkpoint.gain
         return len(checkpoint.children) > 1 or spared * _TRANSFERS_PER_PREFILL >= tokens
 
     def _is_spent(self, score: float, checkpoint: Checkpoint) -> bool:
-        """Whether losing it costs less than losing a copy, which must then be written again."""
+        """Whether losing `checkpoint` costs less than losing a copy that must be written again."""
         size = self._host.state_tokens + (0 if checkpoint.children else checkpoint.gain)
         return not self.policy.protects(checkpoint.owner) and (
             score * _TRANSFERS_PER_PREFILL < self._moving or not self._repays(checkpoint, size)

@@ -28,7 +28,7 @@ class Victims:
         self.policy = policy
         self._priorities = HintPriorities(policy, page)
         self.stateless: OrderedDict[Node, Checkpoint | None] = OrderedDict()
-        """Nodes that may be leaves with no state, whose KV serves no hit.
+        """The nodes that may be leaves with no state, whose KV serves no hit.
 
         Each comes with the checkpoint that was nearest above it when it was noted.
         """
@@ -42,7 +42,7 @@ class Victims:
         self._priorities.admitted(request, hit)
 
     def is_extra(self, request: Request, place: Place) -> bool:
-        """Whether a save is past the one that each request gets while no prompt comes back."""
+        """Whether to skip a save because no prompts come back, and each request gets only one."""
         return (self._has_filled and self.policy.in_drought) and (
             place in _GUESSES or (place in _IN_REPLY and request.saved > request.restored)
         )
@@ -90,7 +90,7 @@ class Victims:
             self._note_stateless(node, self._checkpoint_above(node))
 
     def leaf_left(self, node: Node, parent: Node | None) -> None:
-        """A leaf has left the device, by another's choice than `evict`'s."""
+        """Record that a leaf has left the device by some other way than `_evict_leaf`."""
         self.stateless.pop(node, None)
         if parent is not None:
             self.unlocked(parent)
@@ -133,7 +133,7 @@ class Victims:
         return True
 
     def _evict_leaf(self, node: Node, above: Checkpoint | None) -> None:
-        """`above` spares a walk up the nodes with no state, of which a long chat has many."""
+        """Evict a leaf. Knowing the checkpoint `above` spares a walk up a long chat's nodes."""
         self.stateless.pop(node, None)  # It may have been given a state since it was noted.
         parent = self._tree.evict_leaf(node)
         if parent in self.policy.checkpoints:

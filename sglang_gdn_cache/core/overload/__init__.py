@@ -1,4 +1,4 @@
-"""Who is held back when the contexts in use outgrow the memory.
+"""Which requests are held back when the contexts in use outgrow the memory.
 
 Times are seconds on the `Clock` port, which gives every rank the same ones.
 """

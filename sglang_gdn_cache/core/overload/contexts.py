@@ -23,22 +23,22 @@ class Context(Struct, eq=False, gc=False):
     name: int | None = None
     """The fingerprint by which the next turn is known. None for a short prompt."""
     returning: bool = False
-    """Whether it continues an earlier context."""
+    """Whether the request continues an earlier context."""
     sample: bytes = b""
     """The namespace, then the last token of each block, as int64. Empty after a flush."""
     prompt: int = 0
-    """The fingerprint by which a retry of it is known."""
+    """The fingerprint by which a retry of the request is known."""
     is_retry: bool = False
-    """Whether it repeats a request that was held, whose time of arrival it then has."""
+    """Whether the request repeats one that was held, and so has that one's time of arrival."""
     paused: float = 0.0
-    """When it was answered."""
+    """When the request was answered."""
     _blocks: bytes | None = None
 
     def forget_tokens(self) -> None:
         self.sample, self._blocks = b"", None
 
     def block_ids(self) -> bytes:
-        """Equal ids stand for a shared prefix. A collision only lets more requests in."""
+        """An id for the prefix up to each block. A collision only lets more requests in."""
         if self._blocks is None:
             ids = accumulate(array("q", self.sample), lambda *pair: hash(pair))
             self._blocks = array("q", ids)[1:].tobytes()
@@ -63,7 +63,7 @@ class Capacity:
         return states <= self.states and tokens + states * self.state_tokens <= self.tokens
 
     def shared_tokens(self, contexts: Collection[Context]) -> int:
-        """How much less these take than the sum of their lengths."""
+        """How many fewer tokens `contexts` take than the sum of their lengths."""
         ordered = sorted(context.block_ids() for context in contexts)
         return self.grid * sum(_common(*neighbours) for neighbours in pairwise(ordered))
 

@@ -47,7 +47,7 @@ class Gate:
         self._running: dict[Context, None] = {}
         self._running_tokens = 0
         self._prefilling: dict[Context, int] = {}
-        """With the tokens that each computes."""
+        """The contexts in prefill, each with the tokens that it computes."""
         self._returned: dict[Context, Context] = {}
         """Waiting requests, with the turn before, whose room is kept until they start."""
         self._seen = 0.0
@@ -148,7 +148,7 @@ class Gate:
             self._stalls.end(now, tokens)
 
     def leave(self, context: Context, now: float, length: int | None = None) -> None:
-        """`length` is that of prompt and reply, for a request that was answered."""
+        """Record that a request has left. If it was answered, `length` counts prompt and reply."""
         self._stop_waiting(context)
         if context not in self._running:
             return
@@ -197,7 +197,10 @@ class Gate:
             self._distrusted = min(max(self._distrusted + change, 0), self._capacity.doubtful)
 
     def _lacks_room(self, context: Context, now: float) -> bool:
-        """Leases lengthen with what a miss would stall, and shorten as `context` waits."""
+        """Whether `context` would not fit beside the running and the leased contexts.
+
+        Leases lengthen with what a miss would stall, and shorten as `context` waits.
+        """
         patience = 1 - (now - context.arrived) / self._max_hold
         worth = self._stalls.worth(self._running_tokens) * patience
         seconds = self._lease_seconds = self._leases.seconds(self._seen, worth)

@@ -14,7 +14,10 @@ _LEAST_REFIT_EVENTS = 8
 
 
 class Leases:
-    """A first request and a later turn are followed by different pauses, so each has its own."""
+    """A *lease* is the time for which a paused context's room is kept.
+
+    First requests and later turns are followed by different pauses, so their leases differ.
+    """
 
     def __init__(self, grid: int) -> None:
         self._grid = grid
@@ -64,7 +67,7 @@ class Leases:
                 yield context
 
     def flush(self) -> None:
-        """No context is cached any more. Their pauses still teach."""
+        """End every lease at a flush, but go on measuring how long the contexts pause."""
         for context in self._paused.values():
             context.forget_tokens()
 

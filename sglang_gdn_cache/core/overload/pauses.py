@@ -13,7 +13,7 @@ _MEMORY = 1024
 
 
 class Pauses:
-    """The pauses of one kind of context. It holds counts alone."""
+    """A histogram of the pauses of one kind of context."""
 
     def __init__(self) -> None:
         self._returned = [0.0] * len(_WIDTHS)
@@ -24,7 +24,7 @@ class Pauses:
         """A lease's length, the chance of a return within it, and the wait to expect."""
 
     def record(self, seconds: float, returned: bool) -> None:
-        """A pause has ended, or is no longer watched."""
+        """Count a pause that has ended, or that is no longer watched."""
         age, spent = _place(seconds)
         self._returned[age] += returned and seconds < _AGES[-1]
         self._ended[age] += 1
@@ -34,7 +34,7 @@ class Pauses:
                 counts[:] = [count / 2 for count in counts]
 
     def fit(self, ongoing: Iterable[float]) -> None:
-        """`ongoing` are the pauses that have not ended, without which all would seem to return."""
+        """Work out the possible leases. Without the `ongoing` pauses, all would seem to return."""
         ended, spent = self._ended[:], self._spent[:]
         for age, within in map(_place, ongoing):
             ended[age] += 1

@@ -1,4 +1,4 @@
-"""Who waits for whose prefill, and which checkpoints a prefill is to leave."""
+"""Which requests wait for another's prefill, and which checkpoints a prefill is to leave."""
 
 from sglang_gdn_cache.core.placement.exact import Placement, Prompt, Target
 from sglang_gdn_cache.core.prefix import common_length

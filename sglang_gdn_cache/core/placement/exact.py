@@ -13,7 +13,7 @@ from sglang_gdn_cache.core.config import Config
 
 
 class Place(StrEnum):
-    """Kinds of checkpoint, in the order in which they name a depth that they share."""
+    """Kinds of checkpoint, in order of precedence: the first names a depth that several want."""
 
     HINT = "hint"
     BRANCH = "branch"
@@ -45,7 +45,7 @@ class Boundaries:
     reply_start: int | None = None
     """The start of the generation prompt."""
     reply_header: int = 0
-    """How many of its tokens the next turn will render as they are."""
+    """How many tokens of the generation prompt the next turn will render as they are."""
     query_end: int | None = None
     """In a tool loop, where the next query will make the template rewrite the prompt."""
 

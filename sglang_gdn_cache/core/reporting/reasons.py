@@ -51,7 +51,7 @@ class Loss(NamedTuple):
     depth: int
     reason: Reason
     tier: Tier | None = None
-    """Where it was last, on a server with a host tier."""
+    """The checkpoint's last tier, on a server with a host tier."""
 
 
 class Report(NamedTuple):

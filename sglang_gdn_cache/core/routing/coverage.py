@@ -15,7 +15,7 @@ class _Run:
     blocks: array
     parent: _Run | None = None
     children: dict[int, _Run] = field(default_factory=dict)
-    """By their first block."""
+    """The runs below this one, by their first block."""
     checkpoints: int = 0
 
 
@@ -46,7 +46,7 @@ class Coverage:
         return len(blocks) - len(rest)
 
     def remove(self, node: Node) -> list[int]:
-        """Returns the blocks that now lead to no checkpoint, the deepest first."""
+        """Forget a checkpoint, and return the blocks that now lead to none, the deepest first."""
         run, bare = self._ends.pop(node), list[int]()
         run.checkpoints -= 1
         while run.parent is not None and not (run.checkpoints or run.children):
@@ -57,7 +57,7 @@ class Coverage:
 
 
 def _split(parent: _Run, run: _Run, at: int) -> _Run:
-    """Returns the upper part."""
+    """Divide `run` before its block `at`, and return the upper part."""
     upper = parent.children[run.blocks[0]] = _Run(run.blocks[:at], parent, {run.blocks[at]: run})
     run.blocks, run.parent = run.blocks[at:], upper
     return upper

@@ -26,7 +26,7 @@ class Field(StrEnum):
 
 
 class Adjustments:
-    """Those of one request."""
+    """The adjustments of one request, each counted and described in a sentence."""
 
     def __init__(self, counters: Mapping[Field, Callable[[], None]]) -> None:
         self._counters = counters

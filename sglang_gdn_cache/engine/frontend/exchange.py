@@ -45,14 +45,14 @@ class Exchange:
     salt: object = None
     only_warms: bool = False
     hints: dict[Mark, int] = field(default_factory=dict)
-    """Those of the marks that were placed."""
+    """The hint that each placed mark became."""
     reports: dict[int, Json] = field(default_factory=dict)
-    """By the index of the choice."""
+    """The report of each choice, by its index."""
     reported: set[int] = field(default_factory=set)
     refusal: str | None = None
     accepted: bool = False
     has_begun: bool = False
-    """Whether it has reached the model. A background response does so after its reply."""
+    """Whether the request has reached the model. A background response does so after its reply."""
     held: list[Message] = field(default_factory=list)
 
     async def accept(self) -> None:

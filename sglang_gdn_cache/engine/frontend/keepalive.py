@@ -11,11 +11,11 @@ from starlette.types import Message, Send
 SILENCE_SECONDS = 10.0
 
 PING = b'event: ping\ndata: {"type":"ping"}\n\n'
-"""Anthropic's own."""
+"""The event that Anthropic's own API sends."""
 BLANK_LINES = b"\n\n"
 """An empty event. SGLang's benchmark client would parse a comment as JSON, and fail."""
 SPACE = b" "
-"""It becomes the start of the next line. Ollama's clients would parse an empty line, and fail."""
+"""A space, which starts the next line. Ollama's clients would fail on an empty line."""
 
 _EVENTS = "text/event-stream"
 _STREAMS = (_EVENTS, "application/x-ndjson")

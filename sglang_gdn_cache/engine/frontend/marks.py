@@ -29,20 +29,20 @@ _THINKING = ("thinking", "redacted_thinking")
 class Mark(NamedTuple):
     path: Path
     ttl: int
-    """In seconds."""
+    """The lifetime in seconds."""
 
 
 class Options(NamedTuple):
     """OpenAI's `prompt_cache_options`."""
 
     ttl: int = 0
-    """In seconds, or 0 if none is given."""
+    """The lifetime in seconds, or 0 if none is given."""
     is_explicit: bool = False
     prewarm: bool = False
 
 
 def anthropic_marks(body: Json, adjusted: Adjustments) -> list[Mark]:
-    """In the order of the body."""
+    """The marks of a body in Anthropic's API, in the order of the body."""
     marks = []
     for path, block in _blocks(body, "messages"):
         if ttl := _cache_control(path, block, adjusted):
@@ -54,11 +54,11 @@ def anthropic_marks(body: Json, adjusted: Adjustments) -> list[Mark]:
 
 
 def openai_marks(body: Json, key: str, options: Options, adjusted: Adjustments) -> list[Mark]:
-    """Those of a request whose chat is under `key`, in the order of the body."""
+    """The marks of a body in one of OpenAI's APIs, whose chat is under `key`, in order."""
     marks = []
     for path, block in _blocks(body, key, whole_messages=True):
-        point = _breakpoint(path, block, options.ttl or _OPENAI_TTLS["30m"], adjusted)
-        if ttl := max(point, _cache_control(path, block, adjusted)):
+        explicit = _breakpoint(path, block, options.ttl or _OPENAI_TTLS["30m"], adjusted)
+        if ttl := max(explicit, _cache_control(path, block, adjusted)):
             marks.append(Mark(path, ttl))
     field = Field.PROMPT_CACHE_RETENTION
     retention = _seconds((field,), body, _RETENTIONS, field, adjusted)
@@ -101,9 +101,9 @@ def _cache_control(path: Path, block: Json, adjusted: Adjustments) -> int:
 
 def _breakpoint(path: Path, block: Json, inherited: int, adjusted: Adjustments) -> int:
     field = Field.PROMPT_CACHE_BREAKPOINT
-    if (point := _mark(path, block, field, ("mode", "explicit"), adjusted)) is None:
+    if (explicit := _mark(path, block, field, ("mode", "explicit"), adjusted)) is None:
         return 0
-    return _seconds((*path, field, "ttl"), point, _OPENAI_TTLS, field, adjusted) or inherited
+    return _seconds((*path, field, "ttl"), explicit, _OPENAI_TTLS, field, adjusted) or inherited
 
 
 def _mark(
@@ -161,7 +161,7 @@ def _listed(path: Path, blocks: object) -> Iterator[tuple[Path, Json]]:
 
 
 def _with_last_block(marks: list[Mark], body: Json, key: str, ttl: int) -> list[Mark]:
-    """A mark on the request itself stands for its last block."""
+    """Add a mark on the last block for a `ttl` on the request itself, and merge duplicates."""
     for i, message in reversed(list(enumerate(_messages(body, key) if ttl else []))):
         if message.get(name := content_key(message)):
             marks = [*marks, Mark((key, i, name, _last_index(message)), ttl)]
@@ -178,11 +178,11 @@ def _messages(body: Json, key: str) -> list[Json]:
 
 
 def content_key(message: Json) -> str:
-    """The Responses API keeps a tool's result under another name."""
+    """The key of a message's content. The Responses API keeps a tool's result under another."""
     return "output" if "output" in message and "role" not in message else "content"
 
 
 def _last_index(message: Json) -> int:
-    """A string counts as one text block."""
+    """The index of a message's last block. A string counts as one block."""
     content = message.get(content_key(message))
     return len(content) - 1 if isinstance(content, list) and content else 0

@@ -20,7 +20,7 @@ def check(request: GenerateReqInput, vocabulary: int) -> None:
 
 
 def check_tokenized(request: GenerateReqInput, input_ids: Sized) -> None:
-    """SGLang lets an empty member of a batch through, and a text that makes no tokens."""
+    """Refuse what SGLang lets through: an empty member of a batch, or a text with no tokens."""
     session = getattr(request, "session_params", None)
     has_history = isinstance(session, dict) and session.get("id")
     if not len(input_ids) and not has_history:

@@ -37,7 +37,7 @@ _SERVINGS = {
 
 @functools.cache
 def _depths(api: Api, serving: object) -> MarkDepths:
-    """One for each route, so that it remembers that route's tools and system prompts."""
+    """The one `MarkDepths` of a route, which remembers that route's tools and system prompts."""
     return MarkDepths(functools.partial(_TOKENIZERS[api], serving))
 
 

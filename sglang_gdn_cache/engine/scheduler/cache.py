@@ -41,7 +41,7 @@ from sglang_gdn_cache.engine.scheduler.ranks import Ranks, SharedClock
 from sglang_gdn_cache.engine.scheduler.requests import Requests, record_of
 from sglang_gdn_cache.engine.scheduler.sessions import TreeSessions
 from sglang_gdn_cache.engine.scheduler.tree import KV, STATE, RadixTree, Tracker
-from sglang_gdn_cache.engine.seams import writes
+from sglang_gdn_cache.engine.seams import uses, writes
 
 
 class GdnRadixCache(UnifiedRadixCache):
@@ -251,11 +251,13 @@ class GdnRadixCache(UnifiedRadixCache):
         if not isinstance(action, MambaEvictExcessPathStates):
             super()._apply_cache_action(action)
 
+    @uses(UnifiedRadixCache, "_fenced_write_acks")
     def _state_freed(self, slot: SlotId) -> None:
+        """Tell the core of a freed slot, and have restores wait for any write-back from it."""
         node = self.manager.freed(slot)
         self.tree.guards.lifted.pop(node, None)
         if self.states.transfers is not None:
-            self.states.transfers.state_freed(node)
+            self.states.transfers.state_freed(node, self._fenced_write_acks)
 
     # Locks. The tree core does not say which nodes are locked, so `RadixTree` counts them.
 

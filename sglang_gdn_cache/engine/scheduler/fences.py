@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from torch import Event, Stream
 
-from sglang_gdn_cache.engine.seams import uses
+# The GPU's race tests use this module on hosts that have no SGLang.
+if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import HiCacheAck
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 Enter = Callable[[Stream], AbstractContextManager[object]]
 
@@ -72,16 +75,15 @@ class TransferFences:
     A copy for storage is never one: it only reads, and its node stays locked until it is done.
     """
 
-    def __init__(self, cache: UnifiedRadixCache, schedule_stream: Stream) -> None:
+    def __init__(self, cache: "UnifiedRadixCache", schedule_stream: Stream) -> None:
         self._cache, self._schedule = cache, schedule_stream
         assert cache.cache_controller is not None
         self._loads = cache.cache_controller.l2_transfer_engine.host_to_device_stream
         self._write_backs: dict[Event, None] = {}
 
-    @uses(UnifiedRadixCache, "_fenced_write_acks")
-    def state_freed(self, node: int) -> None:
+    def state_freed(self, node: int, write_backs: Iterable["HiCacheAck"]) -> None:
         """Note any write-back of `node`, whose copy may still run when its slot is freed."""
-        for ack in self._cache._fenced_write_acks:
+        for ack in write_backs:
             if node in ack.node_ids:
                 self._write_backs[ack.finish_event] = None
 

@@ -34,11 +34,10 @@ def mismatches() -> list[str]:
 
 def mismatch(seam: Seam) -> str | None:
     """How SGLang differs from what `seam` expects, if it does."""
-    if not _has_member(seam.owner, seam.name):
-        return "is missing"
     if seam.use in (Use.WRITTEN, Use.PRIVATE) or isinstance(seam.site, property):
-        return None
-    member = inspect.getattr_static(seam.owner, seam.name, None)
+        return None if _has_member(seam.owner, seam.name) else "is missing"
+    if (member := inspect.getattr_static(seam.owner, seam.name, None)) is None:
+        return "is missing"
     member = getattr(member, "__func__", member)
     if not callable(member):
         return "is no longer a function"

@@ -71,7 +71,7 @@ def uses(owner: Owner, *names: str) -> Callable[[_Site], _Site]:
 def table() -> tuple[Seam, ...]:
     """Every seam. This imports the whole engine, and with it most of SGLang."""
     overrides = [seam for cls in subclasses() for seam in _overrides_of(cls)]
-    return (*decorated, *overrides)
+    return (*decorated, *dict.fromkeys(overrides))
 
 
 def subclasses() -> Iterator[type]:
@@ -87,10 +87,12 @@ def sglang_base(cls: type) -> type | None:
 
 
 def _overrides_of(cls: type) -> Iterator[Seam]:
+    """The overrides of `cls`, with those that it inherits from other classes of ours."""
     base = sglang_base(cls)
-    for name, member in vars(cls).items():
-        if base and hasattr(getattr(member, "fget", member), "__override__"):
-            yield Seam(Use.OVERRIDDEN, base, name, member)
+    for ours in (each for each in cls.__mro__ if each.__module__.startswith(engine.__name__)):
+        for name, member in vars(ours).items():
+            if base and hasattr(getattr(member, "fget", member), "__override__"):
+                yield Seam(Use.OVERRIDDEN, base, name, member)
 
 
 def _declare(

@@ -34,8 +34,8 @@ class GdnServer(StockServer):
     def _steps_to_stop(self, req: Any) -> int:
         # A restore after a promotion takes a step of its own, and so does a save in decode.
         depth = req.kv.kv_committed_len
-        point = self._cache.manager.steps.next_reply_save(req.gdn, depth)
-        alone = not req.gdn.live.warm or (point is not None and point.depth == depth)
+        target = self._cache.manager.steps.next_reply_save(req.gdn, depth)
+        alone = not req.gdn.live.warm or (target is not None and target.depth == depth)
         return 1 if alone else super()._steps_to_stop(req)
 
     def _skipped(self, req: Any, steps: int) -> None:

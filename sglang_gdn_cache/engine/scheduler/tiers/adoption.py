@@ -64,7 +64,7 @@ def _move(store: SealedStore, prefix: str, name: str) -> None:
         store.folder.write(store.path_of(new), [header_of(new, [data]), data])
         store._evictor.touch(new, str(store.path_of(new)))
     if name.startswith((page := page_of(name)) + STATE):
-        store.discard(store.old_mark(name))
+        store.discard(store.old_state_file(name))
         store.sign(page)
     store.discard(old)
 

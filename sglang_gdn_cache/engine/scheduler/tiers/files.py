@@ -29,10 +29,10 @@ class Files(SealedStore):
         super().__init__(dataclasses.replace(storage_config, model_name="gdn", tp_size=1))
         self.open_folder(storage_config)
 
-    def old_mark(self, name: str) -> str:
+    def old_state_file(self, name: str) -> str:
         return _OLD_SIGN + name
 
-    def marks_old_state(self, file_name: str) -> bool:
+    def is_old_state_file(self, file_name: str) -> bool:
         return file_name.startswith(_OLD_SIGN)
 
     def old_prefix(self, old_identity: Callable[[], str]) -> str:
@@ -83,10 +83,10 @@ class FastFiles(SealedStore, HiCacheFastFile):
         Folder(self.storage_root)
         self.open_folder(storage_config)
 
-    def old_mark(self, name: str) -> str:
+    def old_state_file(self, name: str) -> str:
         return name
 
-    def marks_old_state(self, file_name: str) -> bool:
+    def is_old_state_file(self, file_name: str) -> bool:
         return _UNSEALED_STATE.fullmatch(file_name) is not None
 
     def old_prefix(self, old_identity: Callable[[], str]) -> str:

@@ -49,7 +49,7 @@ class SealedStore(HiCacheFile):
 
     def open_folder(self, storage_config: HiCacheStorageConfig) -> None:
         self.folder = Folder(self.file_path)
-        self.has_old_files = any(map(self.marks_old_state, self.folder.names()))
+        self.has_old_files = any(map(self.is_old_state_file, self.folder.names()))
         """Whether the folder holds states from before the identity could be trusted."""
         self.suffixes = (
             self.tp_config_suffix,
@@ -62,12 +62,12 @@ class SealedStore(HiCacheFile):
         """The latest pages at which only another identity had a state."""
 
     @abstractmethod
-    def old_mark(self, name: str) -> str:
+    def old_state_file(self, name: str) -> str:
         """The file that an old store has if it holds the state that SGLang calls `name`."""
 
     @abstractmethod
-    def marks_old_state(self, file_name: str) -> bool:
-        """Whether `file_name` is the `old_mark` of some state."""
+    def is_old_state_file(self, file_name: str) -> bool:
+        """Whether `file_name` is the `old_state_file` of some state."""
 
     @abstractmethod
     def old_prefix(self, old_identity: Callable[[], str]) -> str:
@@ -150,8 +150,8 @@ class SealedStore(HiCacheFile):
     def _why_foreign(self, page: str) -> Reason | None:
         """Why a state that another writer has stored at `page` is of no use, if there is one."""
         if self.has_old_files:
-            mark = self.old_mark(super()._get_suffixed_key(page + STATE))
-            if self.path_of(mark).exists():
+            old = self.old_state_file(super()._get_suffixed_key(page + STATE))
+            if self.path_of(old).exists():
                 return Reason.STORAGE_UNADOPTED
         if self.exists(sign := _SIGN + page + STATE):
             writer = torch.empty_like(own := self._own_sign())
