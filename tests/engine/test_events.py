@@ -148,8 +148,8 @@ def test_a_checkpoint_that_two_keys_share_a_hash_with_is_announced_until_both_ha
 
 
 FAULTS = {
-    "no removals": (events.CheckpointEvents, "_removed", lambda *_: None),
-    "no moves": (events, "_medium_of", lambda entry: events.StorageMedium.GPU),
+    "no removals": (events.CheckpointEvents, "checkpoint_removed", lambda *_: None),
+    "no moves": (events, "_MEDIA", dict.fromkeys(events._MEDIA, events.StorageMedium.GPU)),
     "no notes": (Catalog, "_note", lambda *_: None),
 }
 

@@ -82,7 +82,7 @@ def decisions(drawn):
         )
 
     waited, sound = set(), [play(scenario, checked=False).calls for scenario in drawn]
-    with mock.patch.object(Admission, "waits", waits), open_rig(checked=False) as rig:
+    with mock.patch.object(Admission, "wait", waits), open_rig(checked=False) as rig:
         for seed in range(6):
             rig.submit(text(20, seed))
     return sound, rig.calls

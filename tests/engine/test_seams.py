@@ -22,14 +22,14 @@ PACKAGE = Path(engine.__file__).parents[1]
 RUN_BATCH = "sglang.srt.managers.scheduler.Scheduler.run_batch"
 
 PLANTED_IN = "sglang_gdn_cache.engine.scheduler.tiers.cache"
-# Real members of SGLang's. We have a `_pools` and a `tokens` too, and write another `session`.
+# Real members of SGLang's. We have a `_pools` and a `tokens` of our own too.
 PLANTED = """
 
 from sglang.srt.mem_cache.unified_radix_cache import _OngoingPrefetch
 
 def planted(cache: TieredCache, req: Req, params: MatchPrefixParams, anything: Any) -> None:
     cache._pool_available(KV)
-    getattr(req, "_user_cache_salt")
+    getattr(req, "_think_end_matcher")
     req.kv.kv_committed_len += 1
     cache.ongoing_load_back[0] = anything
     params.req = req
@@ -38,7 +38,7 @@ def planted(cache: TieredCache, req: Req, params: MatchPrefixParams, anything: A
 PLANTED_NAMES = {
     "_OngoingPrefetch",
     "_pool_available",
-    "_user_cache_salt",
+    "_think_end_matcher",
     "kv_committed_len",
     "ongoing_load_back",
     "req",

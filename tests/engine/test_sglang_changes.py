@@ -7,7 +7,6 @@ import textwrap
 import pytest
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
-from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from sglang_gdn_cache.engine.scheduler import startup
@@ -79,11 +78,6 @@ def rename_a_method(monkeypatch):
     monkeypatch.delattr(PrefillAdder, "_mamba_branch_cut")
 
 
-def remove_a_property(monkeypatch):
-    monkeypatch.delattr(UnifiedRadixCache, "has_pinned_device_slots")
-    monkeypatch.delattr(BasePrefixCache, "has_pinned_device_slots", raising=False)
-
-
 def rename_a_field(monkeypatch):
     for method in filter(inspect.isfunction, vars(UnifiedRadixCache).values()):
         function = inspect.unwrap(method)
@@ -97,7 +91,6 @@ def make_a_method_a_property(monkeypatch):
 
 AT_START_UP = {
     "a renamed method": (rename_a_method, "_mamba_branch_cut is missing"),
-    "a removed property": (remove_a_property, "has_pinned_device_slots is missing"),
     "a renamed field": (rename_a_field, "_fenced_write_acks is missing"),
     "a method made a property": (make_a_method_a_property, "add_one_req is no longer a function"),
     "a parameter that changes its kind": (

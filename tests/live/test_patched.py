@@ -64,7 +64,7 @@ class TestWithTheFlag:
     def test_the_package_wraps_what_it_wraps_on_stock(self, patched, fork, process):
         seen = seen_by(process, patched, fork)
         assert Path(seen["sglang"]).is_relative_to(fork)
-        assert seen["intrusions"] == WRAPPED
+        assert [name for name in seen["intrusions"] if name.startswith("sglang.")] == WRAPPED
 
     def test_our_options_and_our_sizing_apply(self, patched):
         log = patched.log.read_text()

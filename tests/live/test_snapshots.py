@@ -46,18 +46,19 @@ def test_first_turns_with_four_hints_are_one_forward_and_hit_at_every_depth(
     prompts = [chat(system, question) for system in systems]
     hints = [2, 163, 164, -1]
     sampling = {"max_new_tokens": 1, "custom_params": {"gdn_checkpoints": hints}}
-    before = len(prefills(server))
-    server.post("/generate", {"input_ids": prompts, "sampling_params": [sampling] * rows})
-    ran = prefills(server)[before:]
-    # Deepest first: a request's own checkpoints must not serve a later one.
     for system, prompt in zip(systems, prompts, strict=True):
+        # Checking all rows after one prefill would overfill the pool with the checks' own saves.
+        server.flush()
+        before = len(prefills(server))
+        server.post("/generate", {"input_ids": prompts, "sampling_params": [sampling] * rows})
+        assert prefills(server)[before:] == [rows]
+        # Deepest first: a request's own checkpoints must not serve a later one.
         next_turn = chat(system, question, ("assistant", "So."), ("user", "And?"))
         assert cached(client.ask(prompt, 2)) == len(prompt) - 1
         assert cached(client.ask(next_turn, 2)) == common_length(prompt, next_turn, 1)
         for depth in 164, 163, len(chat(system, prompt=False)):
             assert cached(client.ask(prompt[:depth] + client.tokens(3), 2)) == depth
     assert cached(client.ask(prompts[0][:2] + client.tokens(3), 2)) == 2
-    assert ran == [rows]
     assert client.worst_error(reference) < TOLERANCE
 
 
