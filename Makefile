@@ -11,7 +11,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 # What fits in a minute: the core, the frontend, the launcher, the seams and the planted races.
 QUICK := tests/core tests/engine/frontend tests/engine/launch tests/races/test_faults.py \
-	$(patsubst %,tests/engine/test_%.py,admission fences invariants metrics seams) \
+	$(patsubst %,tests/engine/test_%.py,admission door fences invariants metrics seams) \
 	tests/test_layout.py tests/test_public.py
 
 .PHONY: install demo test test-quick test-all lint soak gpu-check race

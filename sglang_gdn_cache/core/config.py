@@ -4,15 +4,25 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Config:
-    """Every rank of a server must have the same values. `Placement` describes the first six."""
+class Distances:
+    """The lengths, in tokens, by which checkpoints are placed."""
 
     page: int = 1
     snapshot_interval: int = 64
     tail_tokens: int = 16
+    """How much of a prompt's end the next turn may rewrite, where no marker tells."""
     worthwhile_tokens: int = 128
+    """The prefill that a checkpoint must save to be worth a wait, or a cut."""
     chunk_tokens: int = 512
+    """The least distance from the previous checkpoint to one at a chunk's end."""
     reply_interval: int = 256
+    """A decoding request keeps its state at the latest multiple of this."""
+
+
+@dataclass(frozen=True)
+class Config(Distances):
+    """Every rank of a server must have the same values."""
+
     cuts: bool = False
     """Whether the model's layers take snapshots on a grid only, so that prefills are cut."""
     eviction: str = "learned"

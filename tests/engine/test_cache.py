@@ -280,3 +280,15 @@ def test_a_reply_that_sglang_strips_from_the_cache_is_never_published(flags):
         req.reasoning_tokens = 1
         rig.drain()
         assert rig.depths() == [84 // rig.cache.page_size * rig.cache.page_size]
+
+
+def test_a_slot_that_the_cache_does_not_know_is_an_error():
+    with open_rig() as rig:
+        rig.ask(text(300))
+        slots = rig.cache.slots
+        slot, index = next(iter(slots.indices.items()))
+        assert slots.id_of(index) == slot
+        with pytest.raises(StateError, match="never gave it"):
+            rig.cache.tree.freed_by_tree(index.clone())
+        with pytest.raises(StateError, match="still in use"):
+            slots.adopt(index)

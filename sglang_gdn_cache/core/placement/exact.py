@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import ClassVar, NamedTuple, Self
 
-from sglang_gdn_cache.core.config import Config
+from sglang_gdn_cache.core.config import Config, Distances
 
 
 class Place(StrEnum):
@@ -74,19 +74,9 @@ class Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class Placement(Distances):
     cuts: ClassVar[bool] = False
     """Whether a forward ever stops early for a save."""
-    page: int = 1
-    snapshot_interval: int = 64
-    tail_tokens: int = 16
-    """How much of a prompt's end the next turn may rewrite, where no marker tells."""
-    worthwhile_tokens: int = 128
-    """The prefill that a checkpoint must save to be worth a wait, or a cut."""
-    chunk_tokens: int = 512
-    """The least distance from the previous checkpoint to one at a chunk's end."""
-    reply_interval: int = 256
-    """A decoding request keeps its state at the latest multiple of this."""
 
     @classmethod
     def of(cls, config: Config) -> Self:
