@@ -15,9 +15,9 @@ def installed_version() -> str:
 
 
 def is_supported(version: str) -> bool:
-    """A post-release only repackages its release, and a local suffix names a fork of it.
+    """Whether `version` is the supported release, a post-release of it, or a fork with a suffix.
 
-    Either must still match every seam. Any other release could have a flag that touches states.
+    Each must still match every seam. Any other release could have a flag that touches states.
     """
     found = Version(version)
     return found.base_version == SUPPORTED and not found.is_prerelease
@@ -37,8 +37,10 @@ def refusal() -> str | None:
             f"sglang-gdn-cache works with SGLang {SUPPORTED} and its post-releases, but {found} is "
             f"installed. Install sglang=={SUPPORTED}"
         )
-    # Such a fork would call the cache at each step, and so would our wrappers.
-    if importlib.util.find_spec("sglang.srt.mem_cache.extension") is not None:
+    # Such a fork would call the cache at each step, and so would our wrappers. Reverting the series
+    # can leave the package's folder behind, with bytecode alone.
+    spec = importlib.util.find_spec("sglang.srt.mem_cache.extension")
+    if spec is not None and spec.has_location:
         return (
             "This SGLang has the long patch series of an earlier sglang-gdn-cache. Revert that "
             "series and apply the one that is now in patches/"

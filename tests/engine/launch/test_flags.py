@@ -7,13 +7,12 @@ import pickle
 import subprocess
 import sys
 from dataclasses import fields
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import sglang
+from sglang.srt import mem_cache
 from sglang.srt.arg_groups import resolution_hooks
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.entrypoints.engine import Engine
@@ -251,8 +250,13 @@ def test_a_missing_seam_stops_the_launcher_before_any_process_starts(monkeypatch
         resolve(parse("--enable-gdn-cache"))
 
 
-def test_a_fork_with_the_earlier_patch_series_is_refused_with_the_remedy(monkeypatch):
-    name = "sglang.srt.mem_cache.extension"
-    monkeypatch.setitem(sys.modules, name, module_from_spec(ModuleSpec(name, None)))
+def test_a_fork_with_the_earlier_patch_series_is_refused_until_that_is_reverted(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(mem_cache, "__path__", [*mem_cache.__path__, str(tmp_path)])
+    (tmp_path / "extension" / "__pycache__").mkdir(parents=True)
+    (added := tmp_path / "extension" / "__init__.py").touch()
     with pytest.raises(ValueError, match=r"Revert that series and apply the one .* in patches/"):
         parse("--enable-gdn-cache")
+    added.unlink()
+    assert resolve(parse("--enable-gdn-cache")).radix_cache_backend == "gdn"
