@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+from sglang_gdn_cache.cli.remote import base_url
 from sglang_gdn_cache.cli.values import count
 from sglang_gdn_cache.replay import ReplayError
 
@@ -12,7 +13,7 @@ _LEAST_TOKENS = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", help="the server, as http://HOST:PORT")
+    add("url", help="the server, as HOST:PORT or a URL")
     add("--tokens", type=count, default=32768, help="the longest prompt (default: %(default)s)")
     add("--batch", type=count, default=8, help="the most requests at once (default: %(default)s)")
     add(
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
                 f"--tokens must be at least {_LEAST_TOKENS}, and at most "
                 f"{MAX_REQUEST_TOKENS:,} over --batch."
             )
-        probe = Probe(args.url, args.api_key)
+        probe = Probe(base_url(args.url), args.api_key)
         costs = fit(probe, args.tokens, args.batch, args.chunked_prefill_size)
     except ReplayError as error:
         print(f"sglang-gdn-cache fit: {error}", file=sys.stderr)

@@ -3,8 +3,10 @@
 import argparse
 import math
 import re
+from contextlib import suppress
 
 _MAX_MEMORY = 10**14
+_MAX_RATIO = 1000
 _MAX_PERIOD = 168 * 3600
 
 
@@ -26,6 +28,19 @@ def count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def ratio(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (value := float(text)) <= _MAX_RATIO:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {_MAX_RATIO}")
 
 
 def seconds(text: str) -> float:

@@ -27,7 +27,7 @@ class Probe:
     def __init__(
         self, url: str, api_key: str | None = None, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self._url, self._session, self._clock = url.rstrip("/"), requests.Session(), clock
+        self._url, self._session, self._clock = url, requests.Session(), clock
         if api_key:
             self._session.headers["Authorization"] = f"Bearer {api_key}"
 

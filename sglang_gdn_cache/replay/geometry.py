@@ -1,9 +1,10 @@
 """The sizes of a model's recurrent state and KV, from a preset or a config.json."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.traces.objects import read_object
@@ -22,6 +23,17 @@ class Geometry:
     token_bytes: int
 
 
+class Work(NamedTuple):
+    """What the time of a forward depends on."""
+
+    parameters: float
+    active_parameters: float
+    """Those that one token uses."""
+    layers: int
+    query_width: int
+    """The elements of one token's queries, summed over the attention layers."""
+
+
 @dataclass(frozen=True)
 class Model:
     """The elements in one state and in one token's KV, summed over all layers."""
@@ -31,13 +43,21 @@ class Model:
     kv: int
     kv_heads: int
     """The number of KV heads, or 1 for latent attention. Further ranks hold copies."""
+    attention_layers: int
     dtype_bytes: int = 2
     ssm_bytes: int = 4
     weight_bytes: int | None = field(default=None, compare=False)
+    work: Work | None = field(default=None, compare=False)
+    """None if the config lacks the sizes."""
 
     def geometry(
-        self, tp_size: int = 1, kv_dtype: str = "auto", ssm_dtype: str | None = None
+        self,
+        tp_size: int = 1,
+        kv_dtype: str = "auto",
+        ssm_dtype: str | None = None,
+        has_draft: bool = False,
     ) -> Geometry:
+        """Return the sizes on `tp_size` ranks. An MTP draft has the KV of one more layer."""
         if max(tp_size, self.kv_heads) % min(tp_size, self.kv_heads):
             raise ReplayError(
                 f"--tp-size {tp_size} must divide the model's {self.kv_heads} KV heads, "
@@ -46,24 +66,33 @@ class Model:
         ssm_bytes = SSM_DTYPES[ssm_dtype] if ssm_dtype else self.ssm_bytes
         kv_bytes = KV_DTYPES.get(kv_dtype, self.dtype_bytes)
         copies = max(1, tp_size // self.kv_heads)
-        return Geometry(
-            self.ssm * ssm_bytes + self.conv * self.dtype_bytes, self.kv * kv_bytes * copies
-        )
+        kv = self.kv + has_draft * self.kv // self.attention_layers
+        return Geometry(self.ssm * ssm_bytes + self.conv * self.dtype_bytes, kv * kv_bytes * copies)
 
 
-def _preset(ssm: int, conv: int, kv: int, kv_heads: int, billions: float) -> Model:
-    """Describe a preset, whose weights are `billions` of parameters at two bytes each."""
-    return Model(ssm, conv, kv, kv_heads, weight_bytes=round(billions * 2e9))
+def _preset(
+    elements: tuple[int, int, int],
+    heads: tuple[int, int],
+    layers: tuple[int, int],
+    *billions: float,
+) -> Model:
+    """Describe a preset, whose weights take two bytes each.
+
+    `heads` are the KV heads and one layer's query width, `layers` counts those with attention and
+    all, and `billions` the parameters and, with experts, the active ones.
+    """
+    work = Work(billions[0] * 1e9, billions[-1] * 1e9, layers[1], layers[0] * heads[1])
+    return Model(*elements, heads[0], layers[0], weight_bytes=round(billions[0] * 2e9), work=work)
 
 
 PRESETS = {
-    "qwen3-next-80b": _preset(18_874_368, 884_736, 12_288, 2, 80),
-    "qwen3.5-0.8b": _preset(4_718_592, 331_776, 6_144, 2, 0.8),
-    "qwen3.5-27b": _preset(37_748_736, 1_474_560, 32_768, 4, 27),
-    "qwen3.5-35b-a3b": _preset(15_728_640, 737_280, 10_240, 2, 35),
-    "qwen3.5-397b-a17b": _preset(47_185_920, 1_658_880, 15_360, 2, 397),
-    "kimi-linear": _preset(10_485_760, 737_280, 4_032, 1, 48),
-    "nemotron-3-nano": _preset(12_058_624, 423_936, 3_072, 2, 30),
+    "qwen3-next-80b": _preset((18_874_368, 884_736, 12_288), (2, 4096), (12, 48), 80, 3),
+    "qwen3.5-0.8b": _preset((4_718_592, 331_776, 6_144), (2, 2048), (6, 24), 0.8),
+    "qwen3.5-27b": _preset((37_748_736, 1_474_560, 32_768), (4, 6144), (16, 64), 27),
+    "qwen3.5-35b-a3b": _preset((15_728_640, 737_280, 10_240), (2, 4096), (10, 40), 35, 3),
+    "qwen3.5-397b-a17b": _preset((47_185_920, 1_658_880, 15_360), (2, 8192), (15, 60), 397, 17),
+    "kimi-linear": _preset((10_485_760, 737_280, 4_032), (1, 5120), (7, 27), 48, 3),
+    "nemotron-3-nano": _preset((12_058_624, 423_936, 3_072), (2, 4096), (6, 52), 30, 3),
 }
 
 
@@ -136,6 +165,32 @@ def _nemotron_layers(config: dict[str, Any]) -> tuple[int, int]:
     )
 
 
+def _work(config: dict[str, Any], linear: int, full: int, channels: int) -> Work:
+    """Estimate the parameters from the sizes of the projections, apart from the embeddings."""
+    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    queries = heads * _size(config, "head_dim") if config.get("head_dim") else hidden
+    # A linear layer's gate and output are together about as wide as its conv.
+    mixers = hidden * (linear * 2 * channels + full * (3 * queries + _attention_width(config)))
+    layers = mlps = linear + full
+    matrices = 3
+    if "mamba_num_heads" in config:  # Its MLPs are layers of their own, and have no gate.
+        layers = len(config.get("layers_block_type") or config["hybrid_override_pattern"])
+        mlps, matrices = layers - mlps, 2
+    if experts := next(filter(config.get, ("num_experts", "n_routed_experts")), None):
+        chosen = (
+            "num_experts_per_token" if "linear_attn_config" in config else "num_experts_per_tok"
+        )
+        # One more expert is shared.
+        counts, width = (
+            (_size(config, experts) + 1, _size(config, chosen) + 1),
+            "moe_intermediate_size",
+        )
+    else:
+        counts, width = (1, 1), "intermediate_size"
+    stored, active = (mixers + n * mlps * matrices * hidden * _size(config, width) for n in counts)
+    return Work(max(stored, active), active, layers, full * queries)
+
+
 def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
     ssm_dtype = config.get("mamba_ssm_dtype")
     if "linear_num_value_heads" in config:
@@ -155,7 +210,8 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         linear = len(kda.get("kda_layers", ()))
         full = _size(config, "num_hidden_layers") - linear
         ssm = _size(kda, "num_heads", "head_dim", "head_dim")
-        conv = 3 * _size(kda, "num_heads", "head_dim") * (_size(kda, "short_conv_kernel_size") - 1)
+        channels = 3 * _size(kda, "num_heads", "head_dim")
+        conv = channels * (_size(kda, "short_conv_kernel_size") - 1)
         ssm_dtype = None  # SGLang does not read it from a KDA model's config.
     elif "mamba_num_heads" in config:
         linear, full = _nemotron_layers(config)
@@ -167,12 +223,17 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         linear = full = 0
     if linear < 1 or full < 1:
         raise ValueError("this is not a hybrid model with both linear and full attention layers")
+    work = None
+    with suppress(ValueError):
+        work = _work(config, linear, full, channels)
     return Model(
         linear * ssm,
         linear * conv,
         full * _attention_width(config),
         1 if config.get("kv_lora_rank") else _size(config, "num_key_value_heads"),
+        full,
         _dtype_bytes(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
         _dtype_bytes(ssm_dtype or "float32"),
         weight_bytes,
+        work,
     )

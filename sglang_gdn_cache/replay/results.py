@@ -11,7 +11,7 @@ import numpy as np
 
 from sglang_gdn_cache.core.reporting.reasons import Reason
 from sglang_gdn_cache.replay.geometry import Geometry
-from sglang_gdn_cache.replay.search.contestants import Contestant
+from sglang_gdn_cache.replay.search.contestants import Arguments, Contestant
 from sglang_gdn_cache.replay.simulation.costs import Costs
 from sglang_gdn_cache.replay.traces.timing import Timing
 
@@ -19,6 +19,8 @@ CEILING = "ceiling"
 """The hit rate with unlimited memory and a checkpoint at every token, even of running requests."""
 # A hit that falls short by fewer tokens than this is put down to the rounding of its depth.
 _ROUNDING_TOKENS = 128
+# What SGLang takes for --max-running-requests under speculation.
+_SPECULATING_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Agents:
     count: int
     max_pause: float = math.inf
     seconds: float = 1800.0
+    agentx: bool = False
+    """Whether AgentX's rules apply, and as in its recipes two requests may run for each agent."""
+    warm_up_requests: int = 10
+    """Under those rules, how many requests each agent sends to warm up, after its first."""
 
     @property
     def warm_up_seconds(self) -> float:
@@ -46,6 +52,30 @@ class Setup:
     costs: Costs = field(default_factory=Costs)
     replicas: int = 1
     """The number of replicas, each of which has all the memory that is given."""
+    gpus: int = 1
+    """The GPUs of one replica."""
+    host_ratio: float = 0.0
+    """In place of `host_memory`, the size of each pool on the host over that on the device."""
+    drafts: int = 0
+    """The tokens that a decode step verifies; 0 without speculation."""
+    accepted: float = 1.0
+    """The mean number of tokens that a decode step yields."""
+    arguments: Arguments = field(default_factory=dict)
+    """The server arguments that a contestant has, unless it sets them itself."""
+
+    @property
+    def has_host(self) -> bool:
+        return bool(self.host_memory or self.host_ratio)
+
+    def total(self, memory: int) -> float:
+        """The size of both tiers, if the device has `memory`."""
+        return memory * (1 + self.host_ratio) + self.host_memory
+
+    def launch(self, contestant: Contestant) -> Contestant:
+        """Return `contestant` with the arguments that all have in common."""
+        rows = 2 * self.agents.count if self.agents and self.agents.agentx else None
+        common = {"max_running_requests": rows or (_SPECULATING_ROWS if self.drafts else None)}
+        return contestant.plus(**common | self.arguments | contestant.arguments)
 
 
 @dataclass(slots=True)
@@ -66,6 +96,8 @@ class Sent:
     """The reason that our cache reported for the hit or miss. Stock gives none."""
     refused: bool = False
     replica: int = 0
+    output_len: int = 1
+    finished: float | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +112,8 @@ class Outcome:
     mean_queue: float
     longest_queue: int
     moved_bytes: int
+    finished: Sequence[Sent] = ()
+    """The requests that got their last token."""
 
     @classmethod
     def of(cls, sent: Sequence[Sent], start: float, end: float, moved_bytes: int) -> "Outcome":
@@ -96,7 +130,9 @@ class Outcome:
         queued = sum(-seconds * change for seconds, change in changes)
         longest = max(accumulate(change for _, change in sorted(changes)), default=0)
         seconds = end - start
-        return cls(served, waits, seconds, queued / seconds if seconds else 0, longest, moved_bytes)
+        finished = [s for s in sent if s.finished is not None and start < s.finished <= end]
+        mean_queue = queued / seconds if seconds else 0
+        return cls(served, waits, seconds, mean_queue, longest, moved_bytes, finished)
 
     @property
     def cached(self) -> list[int | None]:
@@ -122,6 +158,25 @@ class Outcome:
         tokens = sum(sent.prompt_len for sent in self.served if not sent.refused)
         return tokens / self.seconds if self.seconds else 0.0
 
+    def agentx_scores(self, gpus: int) -> dict[str, float]:
+        """Return AgentX's throughput, and the tokens a second that nine in ten users get.
+
+        `interactivity` counts from a reply's first token, and `e2e_interactivity` from the request.
+        As in AgentX, only finished requests count.
+        """
+        tokens = sum(sent.prompt_len + sent.output_len for sent in self.finished)
+        between, whole = [], []
+        for sent in self.finished:
+            assert sent.finished is not None and sent.first_token is not None
+            whole.append((sent.finished - sent.arrived) / sent.output_len)
+            if sent.output_len > 1:
+                between.append((sent.finished - sent.first_token) / (sent.output_len - 1))
+        return {
+            "tokens_per_second_per_gpu": tokens / self.seconds / gpus if self.seconds else 0.0,
+            "interactivity": _rate_of_nine_in_ten(between),
+            "e2e_interactivity": _rate_of_nine_in_ten(whole),
+        }
+
     def meets(self, ttft_ms: float) -> bool:
         return self.throughput > 0 and self.ttft_ms()["p90"] <= ttft_ms
 
@@ -138,8 +193,13 @@ class Outcome:
         }
 
 
+def _rate_of_nine_in_ten(token_seconds: Sequence[float]) -> float:
+    slow = float(np.percentile(token_seconds or [0], 90))
+    return 1 / slow if slow else 0.0
+
+
 def summarize(memory: int, runs: dict[str, tuple[Contestant, Outcome]]) -> dict[str, Any]:
-    """The findings at one memory size, as `--json` prints them."""
+    """The findings at one memory size and load, as `--json` prints them."""
     outcomes = {name: outcome for name, (_, outcome) in runs.items()}
     hits = {
         name: [(sent.prompt_len, sent.cached or 0) for sent in outcome.served]

@@ -8,20 +8,21 @@ from typing import Any
 
 from tabulate import tabulate
 
+from sglang_gdn_cache.replay.output import curve
+from sglang_gdn_cache.replay.output.curve import Summaries
 from sglang_gdn_cache.replay.output.verdict import size_label
 from sglang_gdn_cache.replay.results import CEILING, Setup
-from sglang_gdn_cache.replay.search.contestants import CAPPED, Router
-
-Summaries = Sequence[dict[str, Any]]
+from sglang_gdn_cache.replay.search.contestants import CAPPED, SPLIT, TUNED, Router
 
 COLOURS = {
     "gdn": "#0072B2",
     "stock": "#D55E00",
-    "stock_tuned": "#E69F00",
+    TUNED: "#E69F00",
     CAPPED: "#882255",
     "gdn_greedy_dual": "#009E73",
     "gdn_lru": "#CC79A7",
-    "gdn_split": "#56B4E9",
+    SPLIT: "#56B4E9",
+    "gdn_unified": "#332288",
     CEILING: "#777777",
 }
 
@@ -37,12 +38,21 @@ def heading(about: dict[str, Any], setup: Setup) -> str:
     ]
     if agents := setup.agents:
         cap = "the trace's pauses" if agents.max_pause == math.inf else "pauses capped at {:g} s"
-        count = f"{about['agents']:,}" if about["agents"] else "the most"
-        lines.append(f"Closed loop: {count} agents, {cap.format(agents.max_pause)}")
+        rules = ", under AgentX's rules" * agents.agentx
+        lines.append(f"Closed loop{rules}: {cap.format(agents.max_pause)}")
+        costs = [f"{name} {value:.3g}" for name, value in vars(setup.costs).items()]
+        lines.append(f"Costs in seconds, {about['costs_from']}: {', '.join(costs)}")
+        if setup.drafts:
+            lines.append(
+                f"A decode step verifies {setup.drafts} tokens and yields {setup.accepted:g}"
+            )
     elif setup.replicas > 1:
         lines.append(f"Open loop over {setup.replicas} replicas, each with the memory below")
     else:
         lines.append("Open loop: a miss costs no time. With --agents it does")
+    if not setup.agents:
+        prefill, token = setup.timing.prefill_seconds * 1000, setup.timing.token_seconds * 1000
+        lines.append(f"A prefill takes {prefill:.4g} ms and an output token {token:.3g}")
     return "\n".join([*lines, "Left out: " + "; ".join(about["left_out"])])
 
 
@@ -51,11 +61,16 @@ def warnings_of(summaries: Summaries) -> list[str]:
     return [f"Warning: {warning}" for warning in dict.fromkeys(found)]
 
 
+def _label(summary: dict[str, Any]) -> str:
+    agents = f", {summary['agents']:,} agents" if summary.get("agents") else ""
+    return size_label(summary["memory_bytes"]) + agents
+
+
 def tables(summaries: Summaries, setup: Setup) -> str:
     names = list(summaries[0]["hit_rate"])
 
     def table(title: str, columns: Sequence[str], cell: Callable[[Any, str], str]) -> str:
-        rows = [[size_label(s["memory_bytes"]), *(cell(s, c) for c in columns)] for s in summaries]
+        rows = [[_label(s), *(cell(s, c) for c in columns)] for s in summaries]
         body = tabulate(rows, ["memory", *columns], stralign="right", disable_numparse=True)
         return f"{title}\n{body}"
 
@@ -63,11 +78,22 @@ def tables(summaries: Summaries, setup: Setup) -> str:
         return table(title, names[:-1], lambda s, name: cell(s[field][name]))
 
     parts = []
+    if "gpus_needed" in summaries[0]:
+        title = f"GPUs that meet the target, in replicas of {setup.gpus}"
+        parts.append(row(title, "gpus_needed", lambda gpus: f"{gpus:,}" if gpus else "none"))
     if "agents_that_fit" in summaries[0]:
-        title = "Agents that fit, and at which the figures below are taken"
+        title = "Agents that fit on a replica, and at which the figures below are taken"
         parts.append(row(title, "agents_that_fit", "{:,}".format))
     if setup.agents:
         parts.append(row("Prompt tokens a second", "prompt_tokens_per_second", "{:,.0f}".format))
+        title = (
+            "AgentX: tokens a second for each GPU / for nine in ten users / the same, end to end"
+        )
+        shape = "{tokens_per_second_per_gpu:,.0f} / {interactivity:,.1f} / {e2e_interactivity:,.1f}"
+        parts.append(row(title, "agentx", lambda scores: shape.format(**scores)))
+    if "gdn_over" in summaries[0]:
+        title = "The throughput of gdn over a rival's, at the end-to-end interactivity of gdn"
+        parts.append(table(title, list(curve.RIVALS), _ratio))
     parts += [
         table("Hit rate, of prompt tokens", names, lambda s, name: f"{s['hit_rate'][name]:.1%}"),
         table(
@@ -90,7 +116,7 @@ def tables(summaries: Summaries, setup: Setup) -> str:
     if setup.replicas > 1:
         title = "Requests that went to the busiest replica"
         parts.append(row(title, "busiest_replica_share", "{:.1%}".format))
-    if setup.host_memory:
+    if setup.has_host:
         title = "Moved to and from the host, for each request"
         parts.append(row(title, "moved_bytes_per_request", size_label))
     # With replicas, show the lost tokens under each router.
@@ -107,12 +133,17 @@ def tables(summaries: Summaries, setup: Setup) -> str:
         title = "Requests too long for the memory, counted as misses"
         parts.append(row(title, "refused_requests", "{:,}".format))
     for name in names:
-        if name.partition("/")[0] in ("stock_tuned", CAPPED):
+        if name.partition("/")[0] in (SPLIT, TUNED, CAPPED):
             parts.append(_flags(f"{name} is", summaries, [s["flags"][name] for s in summaries]))
     parts += warnings_of(summaries)
     recommended = [summary.get("recommended_flags") for summary in summaries]
     parts.append(_flags("Recommended flags", summaries, recommended))
     return "\n\n".join(filter(None, parts))
+
+
+def _ratio(summary: dict[str, Any], rival: str) -> str:
+    ratio = summary["gdn_over"][rival]
+    return "no point so fast" if ratio is None else f"{ratio:.2f}"
 
 
 def _lost(name: str, summary: dict[str, Any], reason: str) -> str:
@@ -123,11 +154,10 @@ def _flags(title: str, summaries: Summaries, choices: Sequence[str | None]) -> s
     sizes: dict[str, list[str]] = {}
     for summary, flags in zip(summaries, choices, strict=True):
         if flags is not None:
-            label = size_label(summary["memory_bytes"])
-            sizes.setdefault(flags or "none: SGLang's defaults", []).append(label)
+            sizes.setdefault(flags or "none: SGLang's defaults", []).append(_label(summary))
     if len(sizes) == 1 and None not in choices:
         return f"{title}: {next(iter(sizes))}"
-    return "\n".join(f"{title}, at {', '.join(at)}: {flags}" for flags, at in sizes.items())
+    return "\n".join(f"{title}, at {'; '.join(at)}: {flags}" for flags, at in sizes.items())
 
 
 def plot(path: Any, panels: dict[str, Summaries], closed_loop: bool = False) -> None:
@@ -155,9 +185,36 @@ def plot(path: Any, panels: dict[str, Summaries], closed_loop: bool = False) -> 
         axes.yaxis.set_major_formatter(copy(ticks))
         axes.set_title(title, parse_math=False)
         axes.set(xlabel="Memory for KV and states", ylabel=label, ylim=(0, None))
+    _save(figure, path)
+
+
+def plot_curve(path: Any, summaries: Summaries) -> None:
+    """Throughput against each user's speed, with a point for each number of agents."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    panels = {"e2e_interactivity": "from the request", "interactivity": "from the first token"}
+    summaries = sorted(summaries, key=lambda summary: summary["agents"])
+    for axes, (field, since) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for name in summaries[0]["agentx"]:
+            scores = [summary["agentx"][name] for summary in summaries]
+            points = [(each[field], each["tokens_per_second_per_gpu"]) for each in scores]
+            axes.plot(*zip(*points, strict=True), "o-", label=name, color=COLOURS[name], ms=4)
+            for summary, point in zip(summaries, points, strict=True) if name == "gdn" else ():
+                axes.annotate(summary["agents"], point, (4, 4), textcoords="offset points")
+        axes.yaxis.set_major_formatter(EngFormatter())
+        label = f"Tokens a second for nine in ten users, {since}"
+        axes.set(xlabel=label, ylabel="Tokens a second for each GPU", xlim=(0, None))
+        axes.margins(y=0.1)
+        axes.set_ylim(bottom=0)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Any) -> None:
+    for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=130)

@@ -8,10 +8,6 @@ from sglang_gdn_cache.replay.traces.trace import Trace
 
 Summary = dict[str, Any]
 
-LEFT_OUT = (
-    "the checkpoints that chat markers and hints add, since a trace has neither",
-    "speculative decoding",
-)
 # How far stock must lead before it is the recommendation: in hit rate, and as a ratio.
 _TIE, _RATIO_TIE = 0.005, 1.02
 # A server counts as overloaded once the 90th, or the 99th, percentile of waits is this long.
@@ -20,6 +16,16 @@ _QUEUE_MS, _TAIL_MS = 5_000, 30_000
 
 def size_label(memory: int) -> str:
     return f"{memory / 1e9:.4g} GB" if memory >= 1e9 else f"{memory / 1e6:.4g} MB"
+
+
+def _left_out(trace: Trace, setup: Setup) -> list[str]:
+    has_messages = trace[0].last_message is not None
+    return [
+        "the checkpoints that hints add"
+        if has_messages
+        else "the checkpoints that chat markers and hints add, since a trace has neither",
+        "the spread of accepted tokens" if setup.drafts else "speculative decoding",
+    ]
 
 
 def describe(trace: Trace, setup: Setup) -> dict[str, Any]:
@@ -38,8 +44,9 @@ def describe(trace: Trace, setup: Setup) -> dict[str, Any]:
         "requests_per_second": len(trace) / span if span else None,
         "peak_running_bytes": peak,
         "implausible_times": implausible_times(trace),
-        "left_out": list(LEFT_OUT),
+        "left_out": _left_out(trace, setup),
         "replicas": setup.replicas,
+        "costs": setup.costs.to_json() if setup.agents else None,
     }
 
 

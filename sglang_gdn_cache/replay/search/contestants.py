@@ -2,12 +2,13 @@
 
 import itertools
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
 from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_of
+
+Arguments = dict[str, Any]
 
 
 class Router(StrEnum):
@@ -18,21 +19,28 @@ class Router(StrEnum):
 
 @dataclass(frozen=True)
 class Contestant:
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=dict)
     """SGLang's server arguments that differ from their defaults."""
     environment: dict[str, str] = field(default_factory=dict)
-    eviction: str | None = None
-    """Our cache's policy; None for stock."""
+    options: Settings | None = None
+    """Our cache's options; None for stock."""
     router: Router | None = None
     """The router that chooses among the replicas, if there are several."""
 
     def plus(self, **arguments: Any) -> "Contestant":
-        return replace(self, arguments=self.arguments | arguments)
+        """Return this setting with other `arguments`. None stands for SGLang's default."""
+        joined = sorted((self.arguments | arguments).items())
+        return replace(self, arguments={name: value for name, value in joined if value is not None})
+
+    def changed_options(self) -> dict[str, Any]:
+        defaults = vars(Settings())
+        given = vars(self.options) if self.options else {}
+        return {name: value for name, value in given.items() if value != defaults[name]}
 
     def flags(self) -> list[str]:
-        flags = [] if self.eviction is None else [ENABLE_FLAG]
-        if self.eviction not in (None, Settings().eviction):
-            flags += [flag_of("eviction"), str(self.eviction)]
+        flags = [] if self.options is None else [ENABLE_FLAG]
+        for name, value in self.changed_options().items():
+            flags += [flag_of(name), str(value)]
         for name, value in self.arguments.items():
             flags += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
         return flags
@@ -42,45 +50,43 @@ class Contestant:
         return shlex.join([*variables, *self.flags()])
 
 
-_UNIFIED = {"enable_unified_memory": True}
-_FEWEST_SLOTS = {"mamba_radix_cache_strategy": "extra_buffer_lazy"}
-_STATE_COST = {"radix_eviction_policy": "state_cost"}
+UNIFIED: Arguments = {"enable_unified_memory": True}
+_FEWEST_SLOTS: Arguments = {"mamba_radix_cache_strategy": "extra_buffer_lazy"}
+_EAGER: Arguments = {"hybrid_cache_checkpoints_level": 3}
+_STATE_COST: Arguments = {"radix_eviction_policy": "state_cost"}
 _NO_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
 
+SPLIT, TUNED, CAPPED = "gdn_split", "stock_tuned", "stock_capped"
+_TUNED = Contestant(_FEWEST_SLOTS | _EAGER | _STATE_COST | UNIFIED, _NO_DECODE_LOCK)
 CONTESTANTS = {
-    "gdn": Contestant(_UNIFIED, eviction="learned"),
+    "gdn": Contestant(options=Settings()),
     "stock": Contestant(),
-    "stock_tuned": Contestant(_FEWEST_SLOTS | _UNIFIED | _STATE_COST, _NO_DECODE_LOCK),
-    "gdn_greedy_dual": Contestant(_UNIFIED, eviction="greedy-dual"),
-    "gdn_lru": Contestant(_UNIFIED, eviction="lru"),
-    "gdn_split": Contestant(eviction="learned"),
+    TUNED: _TUNED,
+    CAPPED: _TUNED.plus(schedule_policy="lpm"),
+    "gdn_greedy_dual": Contestant(options=Settings(eviction="greedy-dual")),
+    "gdn_lru": Contestant(options=Settings(eviction="lru")),
+    "gdn_unified": Contestant(UNIFIED, options=Settings()),
+    SPLIT: Contestant(options=Settings()),
 }
-DEFAULT = ("gdn", "stock", "stock_tuned")
-CAPPED = "stock_capped"
-"""`stock_tuned` with `lpm`, and the cap on running requests that is best for the load."""
+"""Each contestant's setting. Those of SPLIT, TUNED and CAPPED are where their searches start."""
+DEFAULT = ("gdn", "stock", TUNED)
 
 
-def with_write_policies(contestants: Sequence[Contestant]) -> list[Contestant]:
-    """Return `contestants`, and each of them with the host tier's two other write policies."""
-    others = itertools.product(contestants, ("write_back", "write_through_selective"))
-    return [*contestants, *(each.plus(hicache_write_policy=policy) for each, policy in others)]
-
-
-def with_routers(contestants: dict[str, list[Contestant]]) -> dict[str, list[Contestant]]:
+def with_routers(contestants: dict[str, Contestant]) -> dict[str, Contestant]:
     """Pair each contestant with each router, as `name/router`.
 
     Stock publishes no checkpoints, so it is not paired with the `checkpoints` router.
     """
     return {
-        f"{name}/{router}": [replace(each, router=router) for each in settings]
-        for name, settings in contestants.items()
+        f"{name}/{router}": replace(contestant, router=router)
+        for name, contestant in contestants.items()
         for router in Router
-        if router is not Router.CHECKPOINTS or settings[0].eviction is not None
+        if router is not Router.CHECKPOINTS or contestant.options is not None
     }
 
 
 def stock_settings() -> list[Contestant]:
-    """Return the 25 settings that `--tune` tries.
+    """Return the 25 settings that `--tune` tries, as far as SGLang would launch them.
 
     They are stock's defaults, and every combination of these without the decode lock:
 
@@ -88,14 +94,10 @@ def stock_settings() -> list[Contestant]:
     - unified memory, or a --mamba-full-memory-ratio of 0.1, 0.25 or 0.5;
     - `lru` or `state_cost` eviction.
     """
-    strategies: list[dict[str, Any]] = [
-        _FEWEST_SLOTS,
-        _FEWEST_SLOTS | {"hybrid_cache_checkpoints_level": 3},
-        {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True},
-    ]
-    splits = [_UNIFIED, *({"mamba_full_memory_ratio": ratio} for ratio in (0.1, 0.25, 0.5))]
-    evictions = [{}, _STATE_COST]
+    no_buffer = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    strategies = [_FEWEST_SLOTS, _FEWEST_SLOTS | _EAGER, no_buffer]
+    splits = [UNIFIED, *({"mamba_full_memory_ratio": ratio} for ratio in (0.1, 0.25, 0.5))]
     return [CONTESTANTS["stock"]] + [
         Contestant(strategy | split | eviction, _NO_DECODE_LOCK)
-        for strategy, split, eviction in itertools.product(strategies, splits, evictions)
+        for strategy, split, eviction in itertools.product(strategies, splits, [{}, _STATE_COST])
     ]

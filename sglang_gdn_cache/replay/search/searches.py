@@ -1,24 +1,38 @@
-"""Searches for the best setting, the best cap on running requests, and the most agents.
+"""Searches for the best setting for a load, and for the most agents that meet a target.
 
 A search is a generator. It yields the trials that it needs, is sent their outcomes, and returns
 its choice.
 """
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.results import Outcome, Setup
-from sglang_gdn_cache.replay.search.contestants import Contestant
+from sglang_gdn_cache.replay.search.contestants import (
+    CAPPED,
+    SPLIT,
+    TUNED,
+    Contestant,
+    stock_settings,
+)
 from sglang_gdn_cache.replay.traces.trace import Trace
 
 MAX_AGENTS = 2047
-_CAP_STEP = 1.25
+RATIOS = (0.03, 0.06, 0.1, 0.15, 0.25, 0.5, 0.9)
+_STATES_PER_CONTEXT = 3
+_CAPS = sorted({round(1.3**step) for step in range(30)})
 # Running requests leave about this much of the memory to the paused ones, at the best cap.
 _PAUSED_SHARE = 0.6
-# The search for a cap stops at a step that gains less than this ratio.
-_CLIMB = 1.02
+# A climb stops at a step that gains less than this ratio.
+_CLIMB = 1.01
+# No setting can gain much on one that loses less than this part of its prompts' tokens.
+_NEGLIGIBLE_LOSS = 0.003
 _AGENTS_PRECISION = 1.1
+# A percentile is noisy, so a miss of the target is believed only if these multiples miss it too.
+_BEYOND_A_MISS = 1.25, 1.5
 
 
 class Trial(NamedTuple):
@@ -35,69 +49,145 @@ class Found(NamedTuple):
     def merit(self) -> float:
         return self.outcome.throughput if self.trial.setup.agents else self.outcome.total
 
+    @property
+    def is_roomy(self) -> bool:
+        tokens = sum(sent.prompt_len for sent in self.outcome.served)
+        return (
+            self.outcome.reusable_lost < _NEGLIGIBLE_LOSS * tokens and self.outcome.mean_queue < 1
+        )
 
-Search = Generator[Sequence[Trial], Sequence[Outcome], Found]
+
+Search = Generator[Sequence[Trial], Sequence[Outcome | ReplayError], Found]
+
+
+def search_for(name: str, trace: Trace, start: Trial, tune: bool = False) -> Search:
+    """The search of the contestant `name`. With `tune`, stock's begins with a grid of settings."""
+    kind = name.partition("/")[0]
+    if kind in (TUNED, CAPPED):
+        return _stocks_best(trace, start, tune, capped=kind == CAPPED)
+    if kind == SPLIT:
+        return _best_ratio(trace, start)
+    return best_of(start.setup, start.memory, [start.contestant])
 
 
 def best_of(setup: Setup, memory: int, contestants: Sequence[Contestant]) -> Search:
+    """Find the best of those `contestants` that can be launched. Raises if none can."""
     trials = [Trial(setup, memory, contestant) for contestant in contestants]
-    return max(map(Found, trials, (yield trials)), key=lambda found: found.merit)
+    outcomes = yield trials
+    found = [Found(t, o) for t, o in zip(trials, outcomes, strict=True) if isinstance(o, Outcome)]
+    if not found:
+        raise next(error for error in outcomes if isinstance(error, ReplayError))
+    return max(found, key=lambda each: each.merit)
 
 
-def best_cap(trace: Trace, setup: Setup, memory: int, tuning: Search) -> Search:
-    """Find the best `--max-running-requests` under `lpm` for the setting that `tuning` finds.
-
-    The search climbs in steps of a quarter, and takes three to five replays.
-    """
-    assert setup.agents is not None
-    base, agents = (yield from tuning).trial.contestant, setup.agents.count
-
-    def at(cap: int) -> Search:
-        capped = base.plus(schedule_policy="lpm", max_running_requests=cap)
-        return best_of(setup, memory, [capped])
-
-    fit = contexts_in(trace, setup, memory + setup.host_memory)
-    # With memory to spare, a cap can only get in the way.
-    start = agents if fit > agents else max(1, round(fit * (1 - _PAUSED_SHARE)))
-    best = yield from at(start)
-    for factor in (_CAP_STEP, 1 / _CAP_STEP):
-        cap, before = start, best
-        while 1 <= (cap := _stepped(cap, factor)) <= agents:
-            found = yield from at(cap)
-            gains = found.merit > best.merit * _CLIMB
-            best = max(best, found, key=lambda each: each.merit)
-            if not gains:
-                break
-        if best is not before:
-            break
+def _stocks_best(trace: Trace, start: Trial, tune: bool, capped: bool) -> Search:
+    """Change one flag at a time, and keep each change that gains. It takes four to ten replays."""
+    setup, memory, first = start
+    first = first.plus(hicache_write_policy="write_back") if setup.has_host else first
+    split = first.plus(enable_unified_memory=None, mamba_full_memory_ratio=_ratio_for(trace, setup))
+    settings = [first, split]
+    if tune:
+        kept = ("schedule_policy", "hicache_write_policy")
+        common = {name: first.arguments.get(name) for name in kept}
+        settings += [replace(each, router=first.router).plus(**common) for each in stock_settings()]
+    try:
+        best = yield from best_of(setup, memory, settings)
+    except ReplayError:  # So small a share holds no request's slots.
+        best = yield from best_of(setup, memory, [split.plus(mamba_full_memory_ratio=RATIOS[-1])])
+    if best.is_roomy:
+        return best
+    if capped:
+        on_device, in_all = (contexts_in(trace, setup, m) for m in (memory, setup.total(memory)))
+        cap = min(on_device, in_all * (1 - _PAUSED_SHARE))
+        best = yield from _climb(best, "max_running_requests", _CAPS, cap)
+    if ratio := best.trial.contestant.arguments.get("mamba_full_memory_ratio"):
+        best = yield from _climb(best, "mamba_full_memory_ratio", RATIOS, ratio)
+    changes: list[dict[str, Any]] = [{"radix_eviction_policy": None}]
+    if any(request.shared > trace[request.source].prompt_len for request in trace):
+        changes.append({"hybrid_cache_checkpoints_level": None})
+    if setup.has_host:
+        others = ("write_through_selective", "write_through")[: 1 + tune]
+        changes += [{"hicache_write_policy": policy} for policy in others]
+    for change in changes:
+        best = yield from _better(best, change)
     return best
 
 
+def _best_ratio(trace: Trace, start: Trial) -> Search:
+    ratios = _ratio_for(trace, start.setup), RATIOS[-1]
+    settings = [start.contestant.plus(mamba_full_memory_ratio=ratio) for ratio in ratios]
+    best = yield from best_of(start.setup, start.memory, settings)
+    ratio = best.trial.contestant.arguments["mamba_full_memory_ratio"]
+    return (yield from _climb(best, "mamba_full_memory_ratio", RATIOS, ratio))
+
+
+def _better(best: Found, change: dict[str, Any]) -> Search:
+    setup, memory, contestant = best.trial
+    return best_of(setup, memory, [contestant, contestant.plus(**change)])
+
+
+def _climb(best: Found, name: str, values: Sequence[float], near: float) -> Search:
+    """Try the value of an argument that is nearest `near`, and go on either way while it gains."""
+    start = values.index(_nearest(values, near))
+    setup, memory, base = best.trial
+    tried: dict[int, Found] = {}
+    for way in range(start, len(values)), range(start, -1, -1):
+        for at in way:
+            try:
+                tried[at] = yield from best_of(setup, memory, [base.plus(**{name: values[at]})])
+            except ReplayError:
+                break
+            if at != start and tried[at].merit <= tried[at - way.step].merit * _CLIMB:
+                break
+        if len(tried) > 2:
+            break
+    return max(best, *tried.values(), key=lambda each: each.merit) if tried else best
+
+
 def most_agents(
-    trace: Trace, setup: Setup, memory: int, ttft_ms: float, search: Callable[[Setup], Search]
+    trace: Trace,
+    setup: Setup,
+    memory: int,
+    ttft_ms: float,
+    search: Callable[[Setup], Search],
+    limit: int = MAX_AGENTS,
 ) -> Search:
-    """Find the most agents, within a tenth, whose 90th percentile meets `ttft_ms`.
+    """Find the most agents up to `limit`, within a tenth, whose 90th percentile meets `ttft_ms`.
 
     If no number meets it, return the trial with one agent.
     """
     assert setup.agents is not None
-    count = min(max(1, round(contexts_in(trace, setup, memory + setup.host_memory))), MAX_AGENTS)
-    fits, fails, best = 0, MAX_AGENTS + 1, None
-    while fails > max(fits + 1, fits * _AGENTS_PRECISION):
-        found = yield from search(replace(setup, agents=replace(setup.agents, count=count)))
-        if found.outcome.meets(ttft_ms):
-            fits, best = count, found
-        else:
-            fails = count
-        count = min(2 * fits, MAX_AGENTS) if fails > MAX_AGENTS else (fits + fails) // 2
-    return best or found
+    count: int | None = min(max(1, round(contexts_in(trace, setup, setup.total(memory)))), limit)
+    tried: dict[int, Found] = {}
+    while count is not None:
+        tried[count] = yield from search(replace(setup, agents=replace(setup.agents, count=count)))
+        fits = max((n for n, found in tried.items() if found.outcome.meets(ttft_ms)), default=0)
+        count = _next_count(fits, sorted(n for n in tried if n > fits), limit)
+    return tried[fits or min(tried)]
 
 
-def contexts_in(trace: Trace, setup: Setup, memory: int) -> float:
+def _next_count(fits: int, misses: list[int], limit: int) -> int | None:
+    if not misses:
+        return min(2 * fits, limit) if fits < limit else None
+    if misses[0] > max(fits + 1, fits * _AGENTS_PRECISION):
+        return (fits + misses[0]) // 2
+    for factor in _BEYOND_A_MISS:
+        count = min(math.ceil(fits * factor), limit)
+        if count > fits and not any(abs(count - n) <= count * 0.05 for n in misses):
+            return count
+    return None
+
+
+def contexts_in(trace: Trace, setup: Setup, memory: float) -> float:
     """How many contexts of the trace's mean length the memory holds."""
     tokens = sum(request.prompt_len + request.output_len for request in trace) / len(trace)
     return memory / (tokens * setup.geometry.token_bytes + setup.geometry.state_bytes)
 
 
-def _stepped(cap: int, factor: float) -> int:
-    return max(cap + 1, round(cap * factor)) if factor > 1 else min(cap - 1, round(cap * factor))
+def _ratio_for(trace: Trace, setup: Setup) -> float:
+    share = contexts_in(trace, setup, setup.geometry.state_bytes)
+    return _nearest(RATIOS, _STATES_PER_CONTEXT * share / (1 - share))
+
+
+def _nearest(values: Sequence[float], near: float) -> float:
+    return min(values, key=lambda value: abs(math.log(value / near)))

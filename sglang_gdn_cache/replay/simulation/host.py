@@ -63,19 +63,20 @@ class CountedHostPool:
 
 @contextmanager
 def counted_host_pools(setup: Setup, pools: Pools, moved: Transferred) -> Iterator[None]:
-    """Give any cache that is built in this context a counted host tier of `setup.host_memory`.
+    """Give any cache that is built in this context a counted host tier.
 
-    Like `--hicache-size`, the memory is divided in the ratio of what each pool can hold on the
-    device. Under unified memory, our cache has a ratio of its own.
+    Like `--hicache-size`, `setup.host_memory` is divided in the ratio of what each pool can hold on
+    the device. Under unified memory, our cache has a ratio of its own.
     """
     geometry, allocator = setup.geometry, pools.allocator
     kv = allocator.size * geometry.token_bytes
     states = allocator.state_slots.size * geometry.state_bytes
-    if settings.enabled() and allocator.pools_share_memory:
+    memory = setup.host_memory or round((kv + states) * setup.host_ratio)
+    if settings.enabled() and allocator.pools_share_memory and setup.host_memory:
         states = kv // settings.Settings.from_environment().host_kv_ratio
-    for_kv = setup.host_memory * kv // (kv + states)
+    for_kv = memory * kv // (kv + states)
     kv_pool = CountedHostPool(for_kv, geometry.token_bytes, setup.page_size, moved)
-    state_pool = CountedHostPool(setup.host_memory - for_kv, geometry.state_bytes, 1, moved)
+    state_pool = CountedHostPool(memory - for_kv, geometry.state_bytes, 1, moved)
     if not kv_pool.size or not state_pool.size:
         raise ReplayError("The host cannot hold one checkpoint. Give a larger --host-memory.")
     with mock.patch.multiple(

@@ -1,19 +1,22 @@
 """The two ways to send a trace. A load owns the clock, and tells the server when to step."""
 
 import heapq
+import itertools
 import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from sglang_gdn_cache.replay.results import Outcome, Sent, Setup
-from sglang_gdn_cache.replay.simulation.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.simulation.scripts import AgentxScripts, Scripts, Sends, Turn
 from sglang_gdn_cache.replay.traces.trace import Trace, prompt_tokens, tokens_of
 
 # A window also ends after this many requests, so that a light trace does not take hours.
 WINDOW_REQUESTS = 6000
 # How often a server with a queue and a free row retries admission, if nothing else happens.
 _LOOK_SECONDS = 1.0
+# AgentX moves its timers forward, so that the server never idles for longer.
+_LONGEST_IDLE = 10.0
 
 
 class Server(Protocol):
@@ -26,16 +29,23 @@ class Replica(Server, Protocol):
     """A single server, with the further methods that a closed loop needs to time its steps."""
 
     def may_admit(self) -> bool: ...
+    def requests(self) -> int: ...
     def decoding(self) -> tuple[int, int]: ...
 
 
 class Load:
     def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
         """Prepare to send `trace`. `progress` is called with the fraction that is done."""
-        self.trace, self._setup, self._progress = trace, setup, progress
+        self.trace, self.setup, self._progress = trace, setup, progress
         self.now = 0.0
         self.sent: list[Sent] = []
         self._stops: list[tuple[float, int]] = []
+
+    def _send(self, server: Server, index: int, reusable: int, seconds: float, tokens: int) -> None:
+        length = self.trace[index].prompt_len
+        sent = Sent(len(self.sent), index, length, reusable, seconds, output_len=max(1, tokens))
+        self.sent.append(sent)
+        server.submit(sent)
 
     def most_running(self) -> int:
         raise NotImplementedError
@@ -76,27 +86,26 @@ class OpenLoop(Load):
     _moved = _answers = 0
 
     def most_running(self) -> int:
-        return 2 * self._setup.timing.peak_requests(self.trace) + 8
+        return 2 * self.setup.timing.peak_requests(self.trace) + 8
 
     def run(self, server: Server) -> Outcome:
         for index, request in enumerate(self.trace):
             if request.seconds > self.now:
                 self._serve_until(server, request.seconds)
                 self.now = request.seconds
-            self.sent.append(Sent(index, index, request.prompt_len, request.reusable, self.now))
-            server.submit(self.sent[-1])
+            self._send(server, index, request.reusable, self.now, request.output_len)
         self._serve_until(server, math.inf)
         end = max(self.now, *(sent.first_token or 0 for sent in self.sent))
         return Outcome.of(self.sent, 0.0, end, self._moved)
 
     def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
-        return self.now + self._setup.timing.prefill_seconds
+        return self.now + self.setup.timing.prefill_seconds
 
     def transferred(self, size: int, stalls: bool) -> None:
         self._moved += size
 
     def plan_stop(self, number: int, steps: int, first: bool) -> None:
-        timing = self._setup.timing
+        timing = self.setup.timing
         start = self.now + first * timing.prefill_seconds
         heapq.heappush(self._stops, (start + steps * timing.token_seconds, number))
 
@@ -117,25 +126,29 @@ class ClosedLoop(Load):
 
     Steps run one at a time, prefill first, and take the time that `Costs` gives. A load from the
     host stalls them, and so does a write that an eviction waits for. The measured window follows a
-    warm-up a third as long, and ends early after WINDOW_REQUESTS requests.
+    warm-up a third as long, and ends early after WINDOW_REQUESTS requests. Under AgentX's rules it
+    follows their warm-up, and runs to its end.
     """
 
     def __init__(self, trace: Trace, setup: Setup, progress: Callable[[float], object]) -> None:
         super().__init__(trace, setup, progress)
         assert setup.agents is not None
         self._agents = agents = setup.agents
-        self._scripts = Scripts(trace, agents, setup.timing)
-        self._arrivals = sorted((start, agent) for agent, start in enumerate(self._scripts.starts))
-        self._turns: list[tuple[int, Turn]] = []
-        """Each request's agent and turn."""
+        self._scripts = (AgentxScripts if agents.agentx else Scripts)(trace, agents, setup.timing)
+        self._arrivals: list[tuple[float, int, Turn]] = []
+        self._tickets = itertools.count()
+        self._plan(self._scripts.start())
+        self._turns: list[Turn] = []
         self._sent_to: dict[int, int] = {}
         """For each token id, the greatest depth at which it has been sent."""
         self._steps = self._moved = self._answers = self._measured = 0
         self._link_free = 0.0
         self._start, self._end = agents.warm_up_seconds, agents.warm_up_seconds + agents.seconds
+        if agents.agentx:
+            self._start = self._end = math.inf
 
     def most_running(self) -> int:
-        return self._agents.count + 1
+        return self._agents.count * 9 // 8 + 8  # Sub-agents run beside their agents.
 
     def run(self, server: Replica) -> Outcome:
         self._server = server
@@ -157,19 +170,19 @@ class ClosedLoop(Load):
         return self.now >= self._end
 
     def prompt(self, sent: Sent) -> array:
-        return tokens_of(self._scripts.runs(self._turns[sent.number][1]))
+        return tokens_of(self._scripts.runs(self._turns[sent.number]))
 
     def reply_token(self, sent: Sent) -> int:
-        return self._turns[sent.number][1].token
+        return self._turns[sent.number].token
 
     def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
-        self.now += self._setup.costs.prefill(rows, steps)
+        self.now += self.setup.costs.prefill(rows, steps)
         self._deliver()
         return self.now
 
     def transferred(self, size: int, stalls: bool) -> None:
         self._moved += size * (self.now >= self._start)
-        self._link_free = max(self._link_free, self.now) + size * self._setup.costs.transfer_byte
+        self._link_free = max(self._link_free, self.now) + size * self.setup.costs.transfer_byte
         if stalls:
             self.now = self._link_free
 
@@ -177,23 +190,39 @@ class ClosedLoop(Load):
         heapq.heappush(self._stops, (self._steps + steps, number))
 
     def answered(self, sent: Sent) -> None:
-        agent, turn = self._turns[sent.number]
-        heapq.heappush(self._arrivals, (self.now + turn.pause, agent))
+        sent.finished = None if sent.refused else self.now
+        sends = self._scripts.answered(self._turns[sent.number], self.now)
+        self._plan(sends)
         self._answers += 1
+        if not self._agents.agentx:
+            self._shorten_window()
+        elif self._end == math.inf and any(not turn.is_warm_up for _, turn in sends):
+            self._start, self._end = self.now, self.now + self._agents.seconds
+            self._start = math.nextafter(self._start, math.inf)
+        self._progress(min(self.now / self._end, 1))
+
+    def _plan(self, sends: Sends) -> None:
+        for seconds, turn in sends:
+            heapq.heappush(self._arrivals, (seconds, next(self._tickets), turn))
+
+    def _shorten_window(self) -> None:
         if self._answers == WINDOW_REQUESTS // 3 and self.now < self._start:
             self._start, self._end = self.now, self.now + self._agents.seconds
         self._measured += self.now > self._start
         if self._measured == WINDOW_REQUESTS:
             self._end = min(self._end, self.now)
-        self._progress(min(self.now / self._end, 1))
 
     def _wait(self, look: float) -> None:
         """Decode, or idle, until something can change."""
+        if self._agents.agentx and self._arrivals and not self._server.requests():
+            skipped = max(self._arrivals[0][0] - self.now - _LONGEST_IDLE, 0)
+            self._arrivals = [(due - skipped, ticket, turn) for due, ticket, turn in self._arrivals]
         until = min(self._arrivals[0][0] if self._arrivals else math.inf, look, self._end)
         if not self._stops:
             self.now = max(self.now, until)
             return
-        step = self._setup.costs.decode(*self._server.decoding())
+        # Steps are counted in tokens, of which a verify yields several.
+        step = self.setup.costs.decode(*self._server.decoding()) / self.setup.accepted
         steps = int(self._stops[0][0]) - self._steps
         if self.now + steps * step > until:
             steps = max(1, math.ceil((until - self.now) / step)) if step else 0
@@ -203,12 +232,10 @@ class ClosedLoop(Load):
     def _deliver(self) -> bool:
         before = len(self.sent)
         while self._arrivals and self._arrivals[0][0] <= min(self.now, self._end):
-            seconds, agent = heapq.heappop(self._arrivals)
-            turn = next(self._scripts.turns[agent])
-            self._turns.append((agent, turn))
-            length, reusable = self.trace[turn.position].prompt_len, self._reusable(turn)
-            self.sent.append(Sent(len(self.sent), turn.position, length, reusable, seconds))
-            self._server.submit(self.sent[-1])
+            seconds, _, turn = heapq.heappop(self._arrivals)
+            self._turns.append(turn)
+            tokens = 1 if turn.is_warm_up else self.trace[turn.position].output_len
+            self._send(self._server, turn.position, self._reusable(turn), seconds, tokens)
         return len(self.sent) > before
 
     def _reusable(self, turn: Turn) -> int:

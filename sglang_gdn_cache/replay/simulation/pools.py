@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba
 
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.geometry import Geometry
+from sglang_gdn_cache.replay.results import Setup
 from sglang_gdn_cache.replay.simulation.allocators import CountedTokens, SharedBudget
 
 # The smallest entry that SGLang's unified arena lays out: one head of 8 halves, K and V.
@@ -37,9 +38,7 @@ class Pools:
         return torch.ones(count, dtype=torch.int64) if tokens is None or page > 1 else tokens
 
 
-def build_pools(
-    geometry: Geometry, memory: int, rows: int, longest: int, arena: bool = False
-) -> Pools:
+def build_pools(setup: Setup, memory: int, rows: int, longest: int, arena: bool = False) -> Pools:
     """Spend `memory` bytes on KV and states, as the published server arguments ask.
 
     With `arena`, unified memory is SGLang's own, compaction included: far slower on a CPU.
@@ -51,8 +50,10 @@ def build_pools(
         lazy=mamba.enable_mamba_extra_buffer_lazy,
         skip_decode_lock=envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get(),
     )
-    build = _arena if arena and get_memory().enable_unified_memory else _counted
-    return build(geometry, memory, rows, longest + 8 + get_schedule().page_size, strategy)
+    width = longest + 8 + get_schedule().page_size
+    if arena and get_memory().enable_unified_memory:
+        return _arena(setup.geometry, memory, rows, width, strategy)
+    return _counted(setup, memory, rows, width, strategy)
 
 
 def _too_small(geometry: Geometry) -> ReplayError:
@@ -87,20 +88,31 @@ def empty_kv_pool(requests: Any, page: int, tokens: int | None = None) -> Any:
     )
 
 
-def _counted(geometry: Geometry, memory: int, rows: int, width: int, strategy: Any) -> Pools:
+def _separate(setup: Setup, memory: int, per_request: int) -> tuple[int, int]:
+    """Return the slots of a separate pool, and the most running requests, as SGLang sizes them."""
+    schedule, state_bytes, drafts = get_schedule(), setup.geometry.state_bytes, setup.drafts
+    ratio = schedule.mamba_full_memory_ratio
+    states = memory * ratio / (1 + ratio) / state_bytes
+    slots = int((states - 1 - drafts) / (1 + drafts / per_request))
+    return slots, min(schedule.max_running_requests or slots, slots // per_request)
+
+
+def _counted(setup: Setup, memory: int, rows: int, width: int, strategy: Any) -> Pools:
+    """One state's worth of each pool is padding. A verify keeps a state for each draft and row."""
     per_request, page = strategy.slots_per_request(), get_schedule().page_size
-    # One state's worth of either pool is padding.
+    geometry, drafts = setup.geometry, setup.drafts
     if shared := get_memory().enable_unified_memory:
-        memory -= geometry.state_bytes
+        running = get_schedule().max_running_requests or rows
+        memory -= (1 + drafts * (running + 1)) * geometry.state_bytes
         slots = memory // geometry.state_bytes
         tokens = (memory - per_request * geometry.state_bytes) // geometry.token_bytes
     else:
-        ratio = get_schedule().mamba_full_memory_ratio
-        slots = int(memory * ratio / (1 + ratio)) // geometry.state_bytes - 1
-        tokens = (memory - (slots + 1) * geometry.state_bytes) // geometry.token_bytes
+        slots, running = _separate(setup, memory, per_request)
+        states = slots + 1 + drafts * (running + 1)
+        tokens = (memory - states * geometry.state_bytes) // geometry.token_bytes
     if slots < per_request or tokens < 4 * page:
         raise _too_small(geometry)
-    rows = min(rows, slots if shared else slots // per_request)
+    rows = min(rows, running, slots)
     requests = HybridReqToTokenPool(
         size=rows,
         mamba_size=slots,

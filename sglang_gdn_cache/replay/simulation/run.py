@@ -26,6 +26,7 @@ from sglang_gdn_cache.engine import seams
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.launch.resolution import REQUIRED
 from sglang_gdn_cache.engine.scheduler.startup import create_cache
+from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.results import Outcome, Setup
 from sglang_gdn_cache.replay.search.contestants import Contestant
 from sglang_gdn_cache.replay.simulation.fleet import Fleet
@@ -61,8 +62,11 @@ def replay(
     progress: Callable[[float], object] = lambda done: None,
     arena: bool = False,
 ) -> Outcome:
+    contestant = setup.launch(contestant)
+    if refused := refusal(setup, contestant):
+        raise ReplayError(f"SGLang refuses {refused}.")
     _map_large_blocks()
-    server = partial(_build_server, setup, memory, contestant.eviction is not None, arena)
+    server = partial(_build_server, setup, memory, contestant.options is not None, arena)
     with _configured(setup, contestant):
         if setup.agents:
             closed = ClosedLoop(trace, setup, progress)
@@ -74,12 +78,22 @@ def replay(
         return load.run(Fleet(load, servers, contestant.router))
 
 
+def refusal(setup: Setup, contestant: Contestant) -> str | None:
+    """What SGLang would refuse in this launch, if anything."""
+    arguments = contestant.arguments
+    if arguments.get("enable_unified_memory") and setup.drafts and setup.has_host:
+        return "--enable-unified-memory beside both speculation and a host tier"
+    if arguments.get("mamba_radix_cache_strategy") == "no_buffer" and setup.page_size > 1:
+        return "no_buffer with a --page-size above 1"
+    return None
+
+
 def _build_server(setup: Setup, memory: int, ours: bool, arena: bool, load: Load) -> StockServer:
     # Rows are as wide as the longest request, so there are no more than could be used.
     rows = min(get_schedule().max_running_requests or _MAX_RUNNING, load.most_running())
     longest = max(request.prompt_len + request.output_len for request in load.trace)
-    pools = build_pools(setup.geometry, memory, rows, longest, arena)
-    if setup.host_memory:
+    pools = build_pools(setup, memory, rows, longest, arena)
+    if setup.has_host:
         with counted_host_pools(setup, pools, load.transferred):
             cache = _build_cache(pools, setup, ours)
         wait_for_blocking_writes(cache, load.transferred)
@@ -101,9 +115,9 @@ def _map_large_blocks() -> None:
 
 @contextmanager
 def _configured(setup: Setup, contestant: Contestant) -> Iterator[None]:
-    ours = contestant.eviction is not None
+    ours = contestant.options is not None
     sizes = {"chunked_prefill_size": setup.chunk_tokens, "page_size": setup.page_size}
-    arguments = _RESOLVED | sizes | (_HOST if setup.host_memory else {}) | contestant.arguments
+    arguments = _RESOLVED | sizes | (_HOST if setup.has_host else {}) | contestant.arguments
     with (
         mock.patch.dict(os.environ, contestant.environment),
         # Pinning needs an accelerator's driver, and SGLang does not always ask first.
@@ -114,7 +128,8 @@ def _configured(setup: Setup, contestant: Contestant) -> Iterator[None]:
         settings.set_enabled(ours)
         if ours:
             seams.install()
-            os.environ[settings.variable_of("eviction")] = str(contestant.eviction)
+            for name, value in contestant.changed_options().items():
+                os.environ[settings.variable_of(name)] = str(value)
         yield
 
 
@@ -130,14 +145,14 @@ def _build_cache(pools: Pools, setup: Setup, ours: bool) -> object:
         enable_mamba_extra_buffer_lazy=mamba.enable_mamba_extra_buffer_lazy,
         chunked_prefill_size=setup.chunk_tokens,
         # Only the Python core can show a router the host's KV without touching it.
-        tree_core_backend="python" if setup.host_memory and setup.replicas > 1 else None,
+        tree_core_backend="python" if setup.has_host and setup.replicas > 1 else None,
     )
     context = TreeCacheBuildContext(
         server_args=get_server_args(),
         params=params,
         is_hybrid_swa=False,
         is_hybrid_ssm=True,
-        enable_hierarchical_cache=bool(setup.host_memory),
+        enable_hierarchical_cache=setup.has_host,
         disable_radix_cache=False,
         tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda counter: None),
         model_config=cast(Any, None),

@@ -69,8 +69,7 @@ class StockServer:
         self._results = SchedulerBatchResultProcessor(**fields)
 
     def submit(self, sent: Sent) -> None:
-        output_len = self._load.trace[sent.index].output_len
-        if sent.prompt_len + output_len > self._pools.max_request_tokens:
+        if sent.prompt_len + sent.output_len > self._pools.max_request_tokens:
             self._refused(sent)
         else:
             self._waiting.append(self._request(sent) if self._planner else sent)
@@ -130,7 +129,7 @@ class StockServer:
         )
 
     def _request(self, sent: Sent) -> Any:
-        params = SamplingParams(max_new_tokens=max(1, self._load.trace[sent.index].output_len))
+        params = SamplingParams(max_new_tokens=sent.output_len)
         params.normalize(None)
         req = Req(str(sent.number), "", self._load.prompt(sent), params)
         req.time_stats.wait_queue_entry_time = sent.arrived

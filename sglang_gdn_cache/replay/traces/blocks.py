@@ -7,12 +7,14 @@ whole prompt, and its reply too if it is long enough. Otherwise prompts share wh
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from sglang_gdn_cache.replay.traces.trace import Request
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class BlockRequest(NamedTuple):
@@ -22,21 +24,23 @@ class BlockRequest(NamedTuple):
     prefixes: array
 
 
-def prefix_ids(block_ids: Iterable[int]) -> array:
+def prefix_ids(block_ids: list[int]) -> array:
     """Return an id for each prefix of the blocks, since a block's id may name only its content."""
-    return array(
-        "q", accumulate(block_ids, lambda before, block: hash((before, block)), initial=0)
-    )[1:]
+    ids = np.fromiter(map(hash, block_ids), np.int64, len(block_ids)).view(np.uint64)
+    for _ in range(2):
+        ids = (ids + np.arange(1, len(ids) + 1, dtype=np.uint64)) * _ODD
+        ids ^= ids >> np.uint64(29)
+    return array("q", np.cumsum(ids).tobytes())
 
 
 def link(records: list[BlockRequest], block_size: int, keep_replies: bool) -> list[Request]:
-    """Sort by time and find each request's source. The order of `records` does not matter."""
+    """Find the source of each of `records`, which are in order of time."""
     trace: list[Request] = []
     owners: dict[int, int] = {}
     # By last full block: the requests that no later prompt has yet gone a full block beyond.
     open_ends: dict[int, list[int]] = {}
     passed: set[int] = set()
-    for index, (seconds, prompt_len, output_len, prefixes) in enumerate(sorted(records)):
+    for index, (seconds, prompt_len, output_len, prefixes) in enumerate(records):
         request = Request(seconds, prompt_len, output_len)
         known = bisect_left(prefixes, True, key=lambda prefix: prefix not in owners)
         if known:

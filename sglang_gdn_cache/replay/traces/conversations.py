@@ -4,7 +4,8 @@ from collections import Counter
 from itertools import pairwise
 from statistics import median
 
-from sglang_gdn_cache.replay.traces.trace import Trace
+from sglang_gdn_cache.replay.traces.timing import Timing
+from sglang_gdn_cache.replay.traces.trace import Cue, Trace
 
 # If this many requests diverge from one prompt at one depth, they only share a system prompt.
 _FORKS = 3
@@ -17,9 +18,16 @@ _ENOUGH_REQUESTS = 20
 def conversations_of(trace: Trace) -> list[list[int]]:
     """Group a trace into conversations, each a list of the indices of its turns.
 
-    A request is a conversation's next turn if it repeats at least half of the latest turn's prompt,
-    unless three or more requests diverge at that depth, as they do after a system prompt.
+    Unless the trace names its sessions, a request is a conversation's next turn if it repeats at
+    least half of the latest turn's prompt. Three or more that diverge at one depth, as they do
+    after a system prompt, are not.
     """
+    if trace[0].cue is not None:
+        named: dict[int, list[int]] = {}
+        for index, request in enumerate(trace):
+            assert request.cue is not None
+            named.setdefault(request.cue.session, []).append(index)
+        return list(named.values())
     forks = Counter((request.source, request.shared) for request in trace)
     found: list[list[int]] = []
     turns_of: list[list[int]] = []
@@ -34,6 +42,19 @@ def conversations_of(trace: Trace) -> list[list[int]]:
         turns.append(index)
         turns_of.append(turns)
     return found
+
+
+def cues_of(trace: Trace, recorded: Timing) -> list[Cue]:
+    """Return the trace's own cues, or else pauses of each gap less the `recorded` answer's time."""
+    if trace[0].cue is not None:
+        return [request.cue for request in trace if request.cue is not None]
+    cues = {}
+    for session, turns in enumerate(conversations_of(trace)):
+        cues[turns[0]] = Cue(session)
+        for turn, later in pairwise(turns):
+            answered = trace[turn].seconds + recorded.held(trace[turn].output_len)
+            cues[later] = Cue(session, ((turn, trace[later].seconds - answered),))
+    return [cues[index] for index in range(len(trace))]
 
 
 def implausible_times(trace: Trace) -> str | None:

@@ -3,9 +3,20 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_REQUEST_TOKENS = 1 << 22
 MAX_REQUESTS = 5_000_000
+SESSION_SECONDS = 48.0
+"""The time between the starts of two sessions, where a trace does not say when each began."""
+
+
+class Cue(NamedTuple):
+    """When a recorded session sends a request."""
+
+    session: int
+    after: tuple[tuple[int, float], ...] = ()
+    """The earlier requests whose answers it waits for, each with the pause that follows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +32,10 @@ class Request:
     output_len: int
     source: int = -1
     shared: int = 0
+    cue: Cue | None = None
+    """None if the trace names no sessions, which must then be found from what prompts share."""
+    last_message: int | None = None
+    """Where the last message starts, if the prompt is a chat that ends in a generation prompt."""
 
     @property
     def reusable(self) -> int:
