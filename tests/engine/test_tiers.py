@@ -171,3 +171,10 @@ def test_forks_aborts_and_evictions_keep_the_books_and_the_states(flags, tmp_pat
         tiers.drain()
         stats = tiers.core.stats
         assert stats.tier_restores[Tier.HOST] and tiers.written[STATE]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 5, 12, 16])
+def test_what_storage_holds_on_a_small_host_does_not_stop_the_scheduler(seed, tmp_path):
+    """A device leaf with no room on the host must leave, though a fetch holds a node below it."""
+    flags = {"folder": True, "page_size": 16, "hicache_ratio": 0.6}
+    test_forks_aborts_and_evictions_keep_the_books_and_the_states(flags, tmp_path, seed)

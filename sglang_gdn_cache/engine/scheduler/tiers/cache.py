@@ -1,6 +1,7 @@
 """The cache with a host tier and storage, whose loads, fetches and losses reach the manager."""
 
 import logging
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import PrefetchOperation
 from sglang.srt.mem_cache.kv.layout.state import StateView
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_memory, get_server_args
 from torch import Tensor
 from typing_extensions import override
@@ -26,10 +28,12 @@ from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.tiers.host import HostTier
 from sglang_gdn_cache.engine.scheduler.tiers.storage import Storage, install_backends
 from sglang_gdn_cache.engine.scheduler.tiers.tree_core import BACKEND, TieredTree
-from sglang_gdn_cache.engine.scheduler.tree import KV, STATE
-from sglang_gdn_cache.engine.seams import writes
+from sglang_gdn_cache.engine.scheduler.tree import KV, STATE, Tracker
+from sglang_gdn_cache.engine.seams import uses, writes
 
 logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.001
 
 
 class TieredCache(GdnRadixCache):
@@ -116,6 +120,23 @@ class TieredCache(GdnRadixCache):
             self.manager.loaded(node_id, self.slots.adopt(index))
 
     # Storage.
+
+    @override
+    @uses(UnifiedRadixCache, "_abandon_attempt", "_raise_if_storage_workers_died")
+    def _drop_subtree_no_host(self, node_id: int, tracker: Tracker) -> bool:
+        """End storage's holds below a device leaf that has no room on the host, so that it can go.
+
+        Admission has counted that leaf as evictable, so the scheduler would run out of memory.
+        """
+        if super()._drop_subtree_no_host(node_id, tracker):
+            return True
+        for request in list(self.ongoing_prefetch):
+            self._abandon_attempt(request)
+        while self.ongoing_backup and self.pp_size == 1:  # Stages drain only in step.
+            time.sleep(_POLL_SECONDS)
+            self._raise_if_storage_workers_died()
+            self.drain_storage_control_queues()
+        return super()._drop_subtree_no_host(node_id, tracker)
 
     @override
     def attach_storage_backend(
