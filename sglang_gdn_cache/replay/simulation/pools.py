@@ -12,12 +12,22 @@ from sglang.srt.mem_cache.kv.decl import MHAGeometry, StateGeometry, kv_layer_de
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
 from sglang.srt.mem_cache.kv.state_policy import StateSlotStrategy
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool
-from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba_cache_chunk_size
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_memory,
+    get_schedule,
+    get_server_args,
+    mamba_cache_chunk_size,
+)
 
+from sglang_gdn_cache.engine.hooks.sizing import stocks_slots_per_request
+from sglang_gdn_cache.engine.launch import settings, split
+from sglang_gdn_cache.engine.launch.split import Split
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.results import Setup
 from sglang_gdn_cache.replay.simulation.allocators import CountedTokens, SharedBudget
+from sglang_gdn_cache.replay.traces.trace import MAX_REQUEST_TOKENS
 
 # The smallest entry that SGLang's unified arena lays out: one head of 8 halves, K and V.
 _TOKEN_BYTES = 32
@@ -88,28 +98,38 @@ def empty_kv_pool(requests: Any, page: int, tokens: int | None = None) -> Any:
     )
 
 
-def _separate(setup: Setup, memory: int, per_request: int) -> tuple[int, int]:
-    """Return the slots of a separate pool, and the most running requests, as SGLang sizes them."""
-    schedule, state_bytes, drafts = get_schedule(), setup.geometry.state_bytes, setup.drafts
-    ratio = schedule.mamba_full_memory_ratio
-    states = memory * ratio / (1 + ratio) / state_bytes
-    slots = int((states - 1 - drafts) / (1 + drafts / per_request))
-    return slots, min(schedule.max_running_requests or slots, slots // per_request)
+def _separate(setup: Setup, memory: int, per_request: int) -> Split:
+    """Size separate pools as SGLang does, or as our cache does where no size is named."""
+    schedule, geometry, drafts = get_schedule(), setup.geometry, setup.drafts
+    chooses = settings.enabled() and split.names_no_size(get_server_args())
+    per_request = stocks_slots_per_request() if chooses else per_request
+    ratio, states = schedule.mamba_full_memory_ratio, memory / geometry.state_bytes
+    slots = int((states * ratio / (1 + ratio) - 1 - drafts) / (1 + drafts / per_request))
+    asked = schedule.max_running_requests
+    sizes = Split(slots, min(asked or slots, slots // per_request))
+    if not chooses or slots < 1:
+        return sizes
+    per_slot = split.tokens_per_slot(MAX_REQUEST_TOKENS, setup.has_host)
+    wanted = per_slot * geometry.token_bytes / geometry.state_bytes
+    return split.choose(sizes, states - _states_in(sizes, drafts), wanted, asked, bool(drafts))
+
+
+def _states_in(sizes: Split, drafts: int) -> int:
+    """A verify keeps a state for each draft and row. One slot and one row are padding."""
+    return sizes.slots + 1 + drafts * (sizes.running + 1)
 
 
 def _counted(setup: Setup, memory: int, rows: int, width: int, strategy: Any) -> Pools:
-    """One state's worth of each pool is padding. A verify keeps a state for each draft and row."""
     per_request, page = strategy.slots_per_request(), get_schedule().page_size
     geometry, drafts = setup.geometry, setup.drafts
     if shared := get_memory().enable_unified_memory:
         running = get_schedule().max_running_requests or rows
-        memory -= (1 + drafts * (running + 1)) * geometry.state_bytes
+        memory -= _states_in(Split(0, running), drafts) * geometry.state_bytes
         slots = memory // geometry.state_bytes
         tokens = (memory - per_request * geometry.state_bytes) // geometry.token_bytes
     else:
-        slots, running = _separate(setup, memory, per_request)
-        states = slots + 1 + drafts * (running + 1)
-        tokens = (memory - states * geometry.state_bytes) // geometry.token_bytes
+        slots, running = sizes = _separate(setup, memory, per_request)
+        tokens = (memory - _states_in(sizes, drafts) * geometry.state_bytes) // geometry.token_bytes
     if slots < per_request or tokens < 4 * page:
         raise _too_small(geometry)
     rows = min(rows, running, slots)
