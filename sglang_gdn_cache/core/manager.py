@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from sglang_gdn_cache.core.catalog import Catalog
 from sglang_gdn_cache.core.config import Config
 from sglang_gdn_cache.core.eviction import POLICIES
-from sglang_gdn_cache.core.eviction.tiers import TieredVictims
+from sglang_gdn_cache.core.eviction.ahead import VictimsAhead
 from sglang_gdn_cache.core.eviction.victims import Lacks, Victims
 from sglang_gdn_cache.core.overload.gate import Gate, capacity_of
 from sglang_gdn_cache.core.overload.holds import Holds, Verdict
@@ -54,6 +54,7 @@ class Manager:
         self.gate = Gate(capacity_of(allocator, host), config.max_hold)
         self.holds = Holds(self.gate, clock, self.stats, config)
         self.policy = POLICIES[config.eviction](allocator.state_tokens)
+        self.policy.ranks_kv_apart = host is not None or not allocator.shares_memory
         self.policy.protects, self.policy.rations = self.gate.protects, self.gate.is_holding
         if host is not None:
             self.policy.host_state_tokens = host.tokens / host.slots
@@ -217,8 +218,13 @@ class Manager:
 
     def free_host(self, tokens: int, slots: int) -> None:
         """Evict from the host until this much of it is free, or nothing more can leave."""
-        assert isinstance(self.victims, TieredVictims)
+        assert isinstance(self.victims, VictimsAhead)
         self.victims.free_host(tokens, slots)
+
+    def write_ahead(self) -> bool:
+        """Queue copies to the host of the device's next victims. False if none was due."""
+        assert isinstance(self.victims, VictimsAhead)
+        return self.victims.write_ahead()
 
     def fetched(self, request: Request, node: Node, depth: int) -> None:
         """Record that storage has brought a state on the path of `request` to the host."""
@@ -256,7 +262,7 @@ class Manager:
         self._taken_version = None
         self.ledger = Ledger(allocator.give_back)
         choosing = tree, allocator, self.policy, placement.page
-        self.victims = Victims(*choosing) if host is None else TieredVictims(*choosing, host)
+        self.victims = Victims(*choosing) if host is None else VictimsAhead(*choosing, host)
         self.catalog = Catalog(tree, self.ledger, self.victims, evidence, stats, host)
         self.reporter = Reporter(tree, self.catalog, placement, evidence, self.repeats, stats)
         self.admission = Admission(placement, config.max_waits)

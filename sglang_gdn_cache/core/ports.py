@@ -1,6 +1,6 @@
 """What the core asks of the outside. `engine/scheduler/` answers for SGLang."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple, Protocol
 
 from sglang_gdn_cache.core.plan import Plan
@@ -84,11 +84,26 @@ class Host(Protocol):
     def stores(self) -> bool:
         """Whether checkpoints are copied to storage while they are still on the device."""
 
+    @property
+    def blocks(self) -> bool:
+        """Whether the scheduler itself waits when it frees a node whose copy is under way."""
+
     def has_state(self, node: Node) -> bool:
         """Whether the host has a state for `node`, which may have left the tree."""
 
     def is_device_leaf(self, node: Node) -> bool:
         """Whether the KV of `node` is on the device and unlocked, with none there below it."""
+
+    def is_evictable(self, node: Node) -> bool:
+        """Whether the KV of `node`, which may have left the tree, is on the device and unlocked."""
+
+    def leaf_after(self, node: Node, leaving: Container[Node]) -> Node | None:
+        """The parent of `node`, if it is not in `leaving`, and is a device leaf without those."""
+
+    def tokens_in(self, node: Node) -> int: ...
+
+    def has_copy_at_or_below(self, node: Node) -> bool:
+        """Whether the host has the state of `node`, or the KV of one of its children."""
 
     def is_held(self, node: Node) -> bool:
         """Whether a transfer, or a request about to start, uses the host's copy of `node`."""
@@ -101,6 +116,15 @@ class Host(Protocol):
 
     def store(self, node: Node) -> None:
         """Copy a checkpoint and its path to storage, soon."""
+
+    def copy(self, node: Node, with_kv: bool, with_state: bool) -> None:
+        """Queue a copy of what the host lacks of these parts of `node`, which stays evictable."""
+
+    def finish_copies(self) -> None:
+        """Order all that follows behind the copies under way."""
+
+    def spare(self, states: Container[Node], kv: Container[Node]) -> None:
+        """From now on, keep the copies of whichever nodes these two hold."""
 
     def move_down(self, node: Node) -> None:
         """Move a device leaf, with its state if it has one."""

@@ -75,6 +75,8 @@ class Request:
     adapter: str | None = None
     priority: int = 0
     """Higher is more urgent."""
+    conversation: int | None = None
+    """The name that the client gives all turns of a conversation, if it gives one."""
     last_depth: int = 0
     """The request's depth if it runs to its length limit; the last token is never fed back."""
     will_continue: bool = False

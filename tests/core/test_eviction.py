@@ -217,3 +217,34 @@ def test_clearing_leaves_no_checkpoint_to_evict(name):
     policy.clear()
     policy.admit(visit(1, 600), hit=0)
     assert (victim(policy), policy.maybe_below(visit(1, 300), 256, None)) == (None, [])
+
+
+def turn(policy, key, tokens, parent=None, conversation=None):
+    request = record(array("q", tokens), len(tokens), conversation=conversation)
+    policy.admit(request, parent)
+    policy.add(key, request, len(tokens), Place.PROMPT, parent)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_pool_of_kv_gives_up_an_old_conversation_before_a_recent_ones_last_turn(on_host):
+    policy = POLICIES["learned"](20_000)
+    policy.ranks_kv_apart = True
+    turn(policy, 1, [1] * 9000)
+    for _ in range(40):
+        policy.admit(visit(9, 10), None)
+    turn(policy, 2, [2] * 9000)
+    turn(policy, 3, [2] * 9100, parent=2)
+    policy.tend()
+    for key in (1, 2, 3):
+        policy.move(key, on_host)
+    cheapest = policy.cheapest_on_host if on_host else policy.cheapest
+    assert cheapest(lambda each: not each.children, leaves_only=True)[1].key == 1
+    assert cheapest(lambda each: not each.children)[1].key == 3
+
+
+@pytest.mark.parametrize(("named", "first_to_leave"), [(True, 2), (False, 1)])
+def test_a_prefix_that_a_named_conversation_has_left_goes_first(named, first_to_leave):
+    policy = POLICIES["learned"](STATE_TOKENS)
+    for key, conversation in (1, 7), (2, 8), (3, 8):
+        turn(policy, key, [key] * 9000, conversation=conversation if named else None)
+    assert victim(policy) == first_to_leave

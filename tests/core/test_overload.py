@@ -179,6 +179,23 @@ def test_room_that_is_promised_to_a_held_request_goes_before_any_kept_checkpoint
     assert policy.cheapest(lambda checkpoint: True)[1].key == 3
 
 
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_pool_of_slots_gives_up_a_superseded_checkpoint_before_a_promised_newest_one(name):
+    load, policy = Load(), POLICIES[name](1000)
+    policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
+    policy.ranks_kv_apart = True
+    kept = record(array("q", [1]) * SIZE, SIZE, context=load.contexts[0])
+    policy.add(1, record(kept.tokens, 10), 10, Place.CHUNK, None)
+    policy.add(2, kept, SIZE, Place.REPLY, 1)
+    policy.add(3, record(array("q", [3]) * SIZE, SIZE), SIZE, Place.REPLY, None)
+    assert load.held(load.arrive(9)) == [True]
+    assert policy.cheapest(lambda checkpoint: True)[1].key == 1
+    assert policy.cheapest(lambda checkpoint: True, leaves_only=True)[1].key == 3
+    for key in (1, 2, 3):
+        policy.move(key, on_host=True)
+    assert policy.cheapest_on_host(lambda checkpoint: True)[1].key == 1
+
+
 def test_a_lease_covers_the_pauses_that_are_worth_waiting_for():
     pauses, rng = Pauses(), random.Random(0)
     for _ in range(500):

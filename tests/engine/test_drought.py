@@ -43,7 +43,7 @@ def test_chats_that_arrive_among_one_offs_hit_and_get_all_their_saves_again(afte
 
 def test_a_document_that_keeps_coming_back_outlasts_the_one_offs():
     with open_rig(checked=False, **POOL) as rig:
-        restored = []
+        restored = [rig.ask(text(500) + text(100, 99)).cached_tokens]
         for visit in range(9):
             restored.append(rig.ask(text(500) + text(100, 1 + visit)).cached_tokens)
             one_offs(rig, 40, first_seed=1000 + 40 * visit)

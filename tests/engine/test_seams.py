@@ -28,7 +28,7 @@ PLANTED = """
 from sglang.srt.mem_cache.unified_radix_cache import _OngoingPrefetch
 
 def planted(cache: TieredCache, req: Req, params: MatchPrefixParams, anything: Any) -> None:
-    cache._pool_available(KV)
+    cache._evict_units(KV)
     getattr(req, "_think_end_matcher")
     req.kv.kv_committed_len += 1
     cache.ongoing_load_back[0] = anything
@@ -37,7 +37,7 @@ def planted(cache: TieredCache, req: Req, params: MatchPrefixParams, anything: A
 """
 PLANTED_NAMES = {
     "_OngoingPrefetch",
-    "_pool_available",
+    "_evict_units",
     "_think_end_matcher",
     "kv_committed_len",
     "ongoing_load_back",

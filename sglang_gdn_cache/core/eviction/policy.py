@@ -30,6 +30,8 @@ class Checkpoint:
     claims: tuple[Claim, ...] = ()
     rank: "tuple[Ranking, _Entry] | None" = None
     """The ranking that holds this checkpoint, and its entry there."""
+    kv_rank: "tuple[Ranking, _Entry] | None" = None
+    """The same for a leaf's place by the worth of its KV alone."""
     is_aside: bool = False
     """Whether this checkpoint is left out of the rankings, since it cannot leave for now."""
     owner: object = None
@@ -62,6 +64,10 @@ class Policy:
     An inner checkpoint is charged its state alone. One with several children is a shared
     prefix, and is no victim while they stay. The device and the host each rank
     their own, and the device does not count children whose subtrees are on the host.
+
+    With separate pools or a host, a lack of KV is met by a second ranking that does not charge the
+    state. By the first, a conversation's newest checkpoint looks cheap, since it adds little
+    to the one before. Every conversation would lose its last turn, and free next to no KV.
     """
 
     def __init__(self, state_tokens: float) -> None:
@@ -73,12 +79,16 @@ class Policy:
         self._state_tokens = state_tokens
         self.host_state_tokens = state_tokens
         """The KV that costs as much as a state on the host, whose pools have sizes of their own."""
+        self.ranks_kv_apart = False
+        """Whether the device has the second ranking, as the host always does."""
         self._root = Checkpoint(-1, 0)
         self._tickets = 0
         self._leaves: Ranking = []
         self._inner: Ranking = []
         self._host_leaves: Ranking = []
         self._host_inner: Ranking = []
+        self._kv: Ranking = []
+        self._host_kv: Ranking = []
         self._unranked: dict[Checkpoint, None] = {}
         """The checkpoints whose score has changed since the rankings were last read."""
 
@@ -161,6 +171,7 @@ class Policy:
         for index in (self.checkpoints, self._root.children, self._root.openings, self._unranked):
             index.clear()
         self._leaves, self._inner, self._host_leaves, self._host_inner = [], [], [], []
+        self._kv, self._host_kv = [], []
 
     def maybe_below(self, request: Request, depth: int, parent: int | None) -> list[int]:
         """The children of `parent` whose paths may pass through `request`'s first `depth` tokens.
@@ -180,13 +191,22 @@ class Policy:
     def cheapest(
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
     ) -> tuple[float, Checkpoint] | None:
-        """The lowest score among the checkpoints that may leave. Ties go to the oldest."""
-        return self._cheapest(self._leaves, [] if leaves_only else self._inner, may_leave)
+        """The lowest score among the checkpoints that may leave. Ties go to the oldest.
+
+        With `leaves_only`, it is KV that is lacking.
+        """
+        if leaves_only:
+            return self._cheapest(self._kv if self.ranks_kv_apart else self._leaves, [], may_leave)
+        if not self.ranks_kv_apart and (promised := self._promised(self._leaves, may_leave)):
+            return 0.0, promised[2]  # Its KV frees slots too.
+        return self._cheapest(self._leaves, self._inner, may_leave)
 
     def cheapest_on_host(
         self, may_leave: Callable[[Checkpoint], bool], leaves_only: bool = False
     ) -> tuple[float, Checkpoint] | None:
-        return self._cheapest(self._host_leaves, [] if leaves_only else self._host_inner, may_leave)
+        if leaves_only:
+            return self._cheapest(self._host_kv, [], may_leave)
+        return self._cheapest(self._host_leaves, self._host_inner, may_leave)
 
     def prefers(self, one: Checkpoint, other: Checkpoint) -> bool:
         """Whether `one` would outlast `other`, if both were on the host."""
@@ -215,12 +235,10 @@ class Policy:
         self, leaves: Ranking, inner: Ranking, may_leave: Callable[[Checkpoint], bool]
     ) -> tuple[float, Checkpoint] | None:
         self._rank_all()
-        if self.rations():
-            for _, _, leaf in leaves:
-                if not self.protects(leaf.owner) and may_leave(leaf):
-                    return 0.0, leaf
-        best = None
-        for ranking in leaves, inner:
+        # Inner checkpoints compete with a promised leaf. Or a lack of slots would strip its
+        # conversation from the newest checkpoint up, while others keep their superseded ones.
+        best = self._promised(leaves, may_leave)
+        for ranking in (inner,) if best else (leaves, inner):
             for entry in ranking:
                 if best is not None and best < entry:
                     break
@@ -229,11 +247,23 @@ class Policy:
                     break
         return None if best is None else (best[0], best[2])
 
+    def _promised(self, leaves: Ranking, may_leave: Callable[[Checkpoint], bool]) -> _Entry | None:
+        """The cheapest of `leaves` whose room is promised to a request that is held back."""
+        if not self.rations():
+            return None
+        self._rank_all()
+        free = (entry for entry in leaves if not self.protects(entry[2].owner))
+        return next((entry for entry in free if may_leave(entry[2])), None)
+
     def _now(self) -> float:
         return 0.0
 
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         raise NotImplementedError
+
+    def _kv_score(self, leaf: Checkpoint, score: float) -> float:
+        """The score of a leaf that is charged only its KV, and has `score` with its state."""
+        return score
 
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         pass
@@ -296,7 +326,13 @@ class Policy:
         self._unranked = {}
 
     def _enter(self, checkpoint: Checkpoint, ranking: Ranking, is_leaf: bool) -> None:
-        self._insert(checkpoint, ranking, self._score(checkpoint, is_leaf))
+        score = self._score(checkpoint, is_leaf)
+        self._insert(checkpoint, ranking, score)
+        if is_leaf and (checkpoint.on_host or self.ranks_kv_apart):
+            by_kv = self._host_kv if checkpoint.on_host else self._kv
+            entry = self._kv_score(checkpoint, score), self._tickets, checkpoint
+            checkpoint.kv_rank = by_kv, entry
+            insort(by_kv, entry)
 
     def _insert(self, checkpoint: Checkpoint, ranking: Ranking, score: float) -> None:
         self._tickets += 1
@@ -334,6 +370,9 @@ def _joined(upper: bytes, lower: bytes) -> bytes:
 def _unrank(checkpoint: Checkpoint) -> None:
     if checkpoint.rank is not None:
         (ranking, entry), checkpoint.rank = checkpoint.rank, None
+        del ranking[bisect_left(ranking, entry)]
+    if checkpoint.kv_rank is not None:
+        (ranking, entry), checkpoint.kv_rank = checkpoint.kv_rank, None
         del ranking[bisect_left(ranking, entry)]
 
 

@@ -14,6 +14,7 @@ from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.request import Endings, Request
 
 MAX_CLAIMS = 1 << 16
+_MAX_CONVERSATIONS = 1 << 14
 _CELL, _BLOCK = 256, 4096
 # Claims are aged for this many ticks at once: where there is time, and in any case.
 _AGING_TICKS, _MOST_TICKS_BEHIND = 8, 16
@@ -54,6 +55,8 @@ class ReuseLog:
         self.unreturned = 0
         """The requests that have ended since a claim was last reused for the first time."""
         self._claims: OrderedDict[int, Claim] = OrderedDict()
+        self._latest: OrderedDict[int, Endings] = OrderedDict()
+        """The claims of the latest turn of each conversation that clients have named."""
         # The depths worth a look-up, by the prefix at the round depth before them.
         self._cells: dict[int, dict[int, int]] = {}
         # The same at a coarser grain, so that a long prompt looks at few cells.
@@ -86,9 +89,12 @@ class ReuseLog:
         if self._clock - self._aged > _MOST_TICKS_BEHIND:
             self.age()
         request.tick = self._clock
-        claim = self._deepest(request)
-        if claim is None:
-            return
+        if (claim := self._deepest(request)) is not None:
+            self._reuse(claim, request)
+        if request.conversation is not None:
+            self._follow(hash((request.seed, request.conversation)), request.endings)
+
+    def _reuse(self, claim: Claim, request: Request) -> None:
         request.resumed = claim.depth
         if claim.uses < 2 and claim.place in _ENDS_A_TURN:
             request.turn = claim.turn + 1
@@ -161,6 +167,23 @@ class ReuseLog:
                 claim.endings = None
                 claim.cohort.leave(claim.age, reused=False)
                 self._start(claim, self._survival.cohort(("superseded", claim.place, False)), True)
+
+    def _follow(self, conversation: int, endings: Endings) -> None:
+        """Set apart the claims of a conversation's last turn, if the new one did not continue it.
+
+        An agent that compacts its history leaves them for good. Whether others come back, as
+        when a name stands for several conversations, is learned like any chance of reuse.
+        """
+        last = self._latest.pop(conversation, None)
+        for claim in map(self._claims.get, last.names if last else ()):
+            if claim is not None and claim.endings is last and not claim.uses:
+                claim.cohort.leave(claim.age, reused=False)
+                self._start(
+                    claim, self._survival.cohort(("left", claim.place, _octave(claim.turn, 3)))
+                )
+        self._latest[conversation] = endings
+        if len(self._latest) > _MAX_CONVERSATIONS:
+            self._latest.popitem(last=False)
 
     def _deepest(self, request: Request) -> Claim | None:
         last = request.prompt_length - 1

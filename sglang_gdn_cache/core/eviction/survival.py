@@ -21,6 +21,7 @@ _PRIORS: dict[Hashable, float] = {
     Place.HINT: 0.25,
     "used": 0.1,
     "superseded": 0.002,
+    "left": 0.01,
 }
 
 

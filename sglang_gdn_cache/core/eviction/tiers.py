@@ -4,6 +4,9 @@ The tiers hold different checkpoints as far as they can. One that was loaded kee
 host, which spares the next write, until the room is needed.
 """
 
+from collections.abc import Callable, Container
+from functools import partial
+
 from sglang_gdn_cache.core.eviction import Checkpoint, Policy
 from sglang_gdn_cache.core.eviction.victims import Victims
 from sglang_gdn_cache.core.placement.exact import Place
@@ -11,8 +14,14 @@ from sglang_gdn_cache.core.ports import Allocator, Host, Tree
 from sglang_gdn_cache.core.request import Request
 from sglang_gdn_cache.core.slots import Node
 
-_TRANSFERS_PER_PREFILL = 16
-"""How often a token's KV can cross the host link in the time that computing it takes."""
+_TRANSFERS_PER_PREFILL = 64
+"""How often a token's KV can cross the host link in the time that computing it takes.
+
+For contexts of 100,000 tokens, it is about 40 on one GPU and 150 on four.
+"""
+
+Victim = tuple[float, Checkpoint]
+"""A checkpoint with its score."""
 
 
 class TieredVictims(Victims):
@@ -51,19 +60,30 @@ class TieredVictims(Victims):
             self.stateless[node] = None
 
     def _prune(self, node: Node, above: Checkpoint | None) -> None:
-        if self._host.is_device_leaf(node) and self._tree.lacks_state(node):
+        if self._is_stateless_leaf(node):
             self._clear(node)
 
+    def _is_stateless_leaf(self, node: Node) -> bool:
+        return self._host.is_device_leaf(node) and self._tree.lacks_state(node)
+
+    def _cheapest(self, lacks_slot: bool, but: Container[Node] = ()) -> Victim | None:
+        """The device's next victim, other than the nodes in `but`."""
+        for rule in (
+            (self._may_leave, self._may_drop_state) if lacks_slot else (self._may_evict_leaf,)
+        ):
+            may_leave = partial(_is_allowed, rule, but) if but else rule
+            if (found := self.policy.cheapest(may_leave, leaves_only=not lacks_slot)) is not None:
+                return found[0], self._priorities.in_place_of(found[1], may_leave)
+        return None
+
     def _evict_cheapest(self, lacks_slot: bool) -> bool:
-        may_leave = self._may_leave if lacks_slot else self._may_evict_leaf
-        victim = self.policy.cheapest(may_leave, leaves_only=not lacks_slot)
-        if victim is None and lacks_slot:
-            victim = self.policy.cheapest(may_leave := self._may_drop_state)
-        if victim is None:
-            return False
+        if (victim := self._cheapest(lacks_slot)) is not None:
+            self._evict(victim)
+        return victim is not None
+
+    def _evict(self, victim: Victim) -> None:
         self._moving, checkpoint = victim
         self.policy.evicting(self._moving)
-        checkpoint = self._priorities.in_place_of(checkpoint, may_leave)
         host, node = self._host, checkpoint.key
         if not self._earns_room(checkpoint):
             host.drop_device_state(node)
@@ -73,21 +93,21 @@ class TieredVictims(Victims):
             self._clear(node)
         if not checkpoint.on_host and node in self.policy.checkpoints:
             host.drop_device_state(node)  # Transfers hold the room that it was promised.
-        return True
 
     def _earns_room(self, checkpoint: Checkpoint) -> bool:
         """Make room on the host for a checkpoint, unless it is worth less than that costs."""
-        host, node = self._host, checkpoint.key
-        if host.has_state(node):
+        if self._host.has_state(checkpoint.key):
             return True
+        tokens = self._worth_moving(checkpoint)
+        return tokens is not None and self._make_room(tokens, 1, checkpoint.key, checkpoint)
+
+    def _worth_moving(self, checkpoint: Checkpoint) -> int | None:
+        """The KV that would move down with a state, or None if that does not repay the transfer."""
+        host = self._host
         # KV that a deeper checkpoint needs will follow anyway.
-        tokens = 0 if checkpoint.children else host.uncopied(node, checkpoint.gain)
-        return (
-            not self._discards
-            and tokens <= host.tokens
-            and self._repays(checkpoint, host.state_tokens + tokens)
-            and self._make_room(tokens, 1, node, checkpoint)
-        )
+        tokens = 0 if checkpoint.children else host.uncopied(checkpoint.key, checkpoint.gain)
+        fits = not self._discards and tokens <= host.tokens
+        return tokens if fits and self._repays(checkpoint, host.state_tokens + tokens) else None
 
     def _clear(self, node: Node) -> None:
         """Take a leaf off the device: down, if a checkpoint needs it, or else away."""
@@ -153,7 +173,7 @@ class TieredVictims(Victims):
     def _outranks_a_victim(self, score: float) -> bool:
         if not self._host_is_full or super()._outranks_a_victim(score):
             return True
-        victim = self.policy.cheapest_on_host(self._may_drop_leaf, leaves_only=True)
+        victim = self.policy.cheapest_on_host(self._may_drop_leaf)
         return victim is None or score >= victim[0]
 
     def _may_leave(self, checkpoint: Checkpoint) -> bool:
@@ -173,3 +193,9 @@ class TieredVictims(Victims):
 
     def _may_drop_leaf(self, checkpoint: Checkpoint) -> bool:
         return not checkpoint.children and self._may_leave_host(checkpoint)
+
+
+def _is_allowed(
+    rule: Callable[[Checkpoint], bool], but: Container[Node], checkpoint: Checkpoint
+) -> bool:
+    return checkpoint.key not in but and rule(checkpoint)

@@ -10,7 +10,16 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.requests import Request
 
-from sglang_gdn_cache.engine.frontend import Json, hints, keys, marks, prompts, rendering, salts
+from sglang_gdn_cache.engine.frontend import (
+    Json,
+    conversations,
+    hints,
+    keys,
+    marks,
+    prompts,
+    rendering,
+    salts,
+)
 from sglang_gdn_cache.engine.frontend.adjustments import Field
 from sglang_gdn_cache.engine.frontend.exchange import (
     REPORT_KEY,
@@ -88,6 +97,8 @@ async def _generate(
             exchange.has_begun = True
             _apply_key(exchange, obj, manager.elastic_worker_count, stack)
             await _apply_marks(exchange, obj, request)
+            if isinstance(obj.sampling_params, dict):  # A list is a batch of several conversations.
+                conversations.carry(request.headers, obj.sampling_params)
             if exchange.api is Api.RESPONSES:
                 routes.keep_for_retrieval(str(obj.rid), exchange)
             await exchange.accept()

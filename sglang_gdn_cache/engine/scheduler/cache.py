@@ -70,15 +70,18 @@ class GdnRadixCache(UnifiedRadixCache):
         self.metrics: Metrics | None = None
         self._slots_lag = bool(get_exec().mamba.enable_linear_replayssm_spec)
 
-    def start(self, config: Config, markers: Markers | None, host: Host | None = None) -> None:
+    def start(self, config: Config, markers: Markers | None) -> None:
         """Build the manager. Without `markers`, as in a replay, prompts are bare tokens."""
         self.config, self.requests.markers = config, markers or Markers()
         self.states = StateDevice(self, self.requests, self.slots, at_any_depth=not config.cuts)
         publishes = self.tree_core.kv_events.enabled
         self.events = CheckpointEvents(self, config.restorable_blocks) if publishes else None
-        ports = self.tree, self.slots, self.states, self.clock, host, self.events
+        ports = self.tree, self.slots, self.states, self.clock, self._open_host(), self.events
         self.manager = Manager(config, *ports, markers.in_reply if markers else None)
         self._has_started = True
+
+    def _open_host(self) -> Host | None:
+        return None
 
     @override
     def reset(self) -> None:
@@ -201,6 +204,7 @@ class GdnRadixCache(UnifiedRadixCache):
     # Eviction.
 
     @override
+    @uses(UnifiedRadixCache, "_pool_available")
     def _evict_components(
         self,
         request_by_type: Tracker,
@@ -210,16 +214,14 @@ class GdnRadixCache(UnifiedRadixCache):
         satisfied: Callable[[], bool] | None = None,
     ) -> None:
         """Evict our policy's victims. SGLang's own walk then takes any more that it counted on."""
-        pools, shared = self.token_to_kv_pool_allocator, self.slots.shares_memory
+        shared = self.slots.shares_memory
 
         def lacks(kind: ComponentType) -> bool:
             if satisfied is not None:
                 return (shared or tracker[kind] < request_by_type[kind]) and not satisfied()
             if demand is None or kind not in demand:
                 return tracker[kind] < request_by_type[kind]
-            if kind == KV:
-                return pools.owner_available_size() < demand[KV]
-            return pools.state_slots.schedulable_available_size() < demand[STATE]
+            return self._pool_available(kind) < demand[kind]
 
         self.tree.tracker = tracker
         if shared or lacks(STATE):

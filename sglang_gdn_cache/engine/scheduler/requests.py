@@ -7,6 +7,7 @@ from sglang.srt.managers.req import Req
 from sglang.srt.runtime_context import get_exec, get_schedule, get_serving
 
 from sglang_gdn_cache.core import Request
+from sglang_gdn_cache.engine.frontend import conversations
 from sglang_gdn_cache.engine.frontend.hints import ttls_of
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.seams import uses
@@ -30,8 +31,7 @@ class Requests:
 
     def of(self, req: Req) -> Request:
         """The record of `req`, brought up to date. The first call creates it."""
-        request: Request | None = getattr(req, "gdn", None)
-        if request is None:
+        if (request := record_of(req)) is None:
             request = req.gdn = self._describe(req)  # type: ignore[attr-defined]
         request.tokens, request.was_retracted = req.full_untruncated_fill_ids, req.retracted_stain
         return request
@@ -87,6 +87,7 @@ class Requests:
             is_salted=req._user_cache_salt is not None,
             adapter=req.lora_id,
             priority=_priority_of(req),
+            conversation=conversations.name_of(req),
             last_depth=length + max((sampling.max_new_tokens or 0) - 1, 0),
             will_continue=req.session is not None and req.session.streaming,
             may_save=_may_save(req),

@@ -20,9 +20,8 @@ from sglang.srt.runtime_context import get_memory, get_server_args
 from torch import Tensor
 from typing_extensions import override
 
-from sglang_gdn_cache.core import Config, Match
+from sglang_gdn_cache.core import Match
 from sglang_gdn_cache.core.ports import Host
-from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.launch import modes
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.tiers.host import HostTier
@@ -40,6 +39,7 @@ class TieredCache(GdnRadixCache):
     """The class of the cache under `--enable-hierarchical-cache`."""
 
     tree_class = TieredTree
+    _ends_an_eviction = False
 
     def __init__(self, params: CacheInitParams) -> None:
         install_backends()
@@ -60,15 +60,15 @@ class TieredCache(GdnRadixCache):
             states.host_capacity_bytes = kv.host_capacity_bytes // self.settings.host_kv_ratio
         super().init_hicache(server_args, params)
 
-    def start(self, config: Config, markers: Markers | None, host: Host | None = None) -> None:
+    def _open_host(self) -> Host:
         self.host = HostTier(self, self.tree, self.ranks)
-        super().start(config, markers, self.host)
         logger.info(
             "GDN cache, host: %d tokens of KV and %d states. The eviction policy chooses what "
             "moves there, and --hicache-write-policy only when storage is written.",
             self.host.tokens,
             self.host.slots,
         )
+        return self.host
 
     @override
     def reset(self) -> None:
@@ -104,6 +104,26 @@ class TieredCache(GdnRadixCache):
         return self.host.free_slots - before
 
     @override
+    def _evict_components(self, *args: Any, **kwargs: Any) -> None:
+        """Note that SGLang is about to end this eviction with a wait, as it does for write_back."""
+        super()._evict_components(*args, **kwargs)
+        assert self.cache_controller is not None
+        self._ends_an_eviction = self.cache_controller.write_policy == "write_back"
+
+    @override
+    def writing_check(self, write_back: bool = False, finish_count: int | None = None) -> None:
+        """Skip that wait. The victims' copies are done, and the others are those of later ones."""
+        skips, self._ends_an_eviction = self._ends_an_eviction and write_back, False
+        if not skips:
+            super().writing_check(write_back, finish_count)
+
+    @override
+    def _evict_device_walk(self, *args: Any, **kwargs: Any) -> None:
+        """Finish our copies, which hold no lock, before SGLang frees nodes of its own choosing."""
+        self.host.finish_copies()
+        super()._evict_device_walk(*args, **kwargs)
+
+    @override
     def _drain_host_frees(self, host_frees: dict[ComponentType, list[Tensor]]) -> None:
         """Tell the core of the states that have left the host."""
         super()._drain_host_frees(host_frees)
@@ -132,7 +152,7 @@ class TieredCache(GdnRadixCache):
             return True
         for request in list(self.ongoing_prefetch):
             self._abandon_attempt(request)
-        while self.ongoing_backup and self.pp_size == 1:  # Stages drain only in step.
+        while self.ongoing_backup:
             time.sleep(_POLL_SECONDS)
             self._raise_if_storage_workers_died()
             self.drain_storage_control_queues()
@@ -149,10 +169,12 @@ class TieredCache(GdnRadixCache):
 
     @override
     def flush_pending_backups(self) -> None:
-        """Queue the copies of the checkpoints that the core has chosen to store."""
+        """Queue the copies of the checkpoints that the core has chosen to store or to evict."""
         if self.host.to_store:
             self.host.queue_stores(self.storage.open())
         super().flush_pending_backups()
+        if self.manager.write_ahead():
+            super().flush_pending_backups()
 
     @override
     def write_backup_storage(self, node_id: int) -> None:

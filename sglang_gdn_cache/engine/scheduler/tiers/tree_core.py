@@ -25,7 +25,8 @@ BACKEND = "gdn-tiers"
 
 class TieredTreeCore(UnifiedTreeCore):
     copies_kv: bool = True
-    """False while a state alone moves down."""
+    copies_state: bool = True
+    """One of the two is False while a copy takes only the other part of a node."""
 
     @override
     def reset(self) -> None:
@@ -90,6 +91,10 @@ class TieredTreeCore(UnifiedTreeCore):
     def state_copies(self) -> Iterator[UnifiedTreeNode]:
         return iter(self._state_copies)
 
+    def copied(self, node: UnifiedTreeNode) -> None:
+        """Index a node that was copied without a lock, and so will not be unlocked."""
+        self._update_evictable_leaf_sets(node)
+
     @uses(UnifiedTreeCore, "_release_full_host_duplicate")
     def drop_kv_copy(self, node: UnifiedTreeNode) -> BaseEvictionResult:
         """Drop the host's copy of KV that the device has too."""
@@ -112,9 +117,9 @@ class TieredTreeCore(UnifiedTreeCore):
 
     @override
     def _build_backup_spec(self, node: UnifiedTreeNode) -> tuple[Tensor, object]:
-        """Leave the KV out of a copy while a state alone moves down."""
+        """Leave out of a copy the part of the node that is not to move."""
         kv, states = super()._build_backup_spec(node)
-        return kv if self.copies_kv else kv[:0], states
+        return kv if self.copies_kv else kv[:0], states if self.copies_state else {}
 
     @override
     def _update_evictable_leaf_sets(self, node: UnifiedTreeNode) -> None:
