@@ -77,22 +77,28 @@ def test_it_names_the_losses_that_matter_largest_first(explain):
 
 
 @pytest.mark.parametrize(
-    ("free", "said", "unsaid"),
+    ("device", "host", "said"),
     [
-        ({"states": 0, "kv": 900}, "raise --max-mamba-cache-size", "lower"),
-        ({"states": 900, "kv": 0}, "lower --max-mamba-cache-size", "raise"),
-        ({"states": 0, "kv": 0}, "--mem-fraction-static", "mamba"),
-        ({"shared": 0}, "--mem-fraction-static", "mamba"),
+        ({"states": 0, "kv": 200}, {}, "--max-mamba-cache-size 80 --max-running-requests 30,"),
+        ({"states": 300, "kv": 0}, {}, "--max-mamba-cache-size 25 --max-running-requests 24,"),
+        ({"states": 0, "kv": 0}, {}, "Raise --mem-fraction-static"),
+        ({"shared": 0}, {}, "must replace --enable-unified-memory"),
+        ({"states": 0, "kv": 200}, {"states": 0, "kv": 0}, "or else --hicache-ratio"),
+        ({"states": 0, "kv": 0}, {"states": 0, "kv": 100}, "--max-mamba-cache-size 50 "),
+        ({"shared": 0}, {"states": 0, "kv": 100}, "lower --gdn-cache-host-kv-ratio"),
+        ({"shared": 0}, {"states": 100, "kv": 0}, "raise --gdn-cache-host-kv-ratio"),
     ],
 )
-def test_the_cure_for_evictions_fits_the_pool_that_is_full(explain, free, said, unsaid):
-    page = traffic({"evicted": 5000})
-    for pool, size in free.items():
+def test_the_cure_for_evictions_fits_the_last_tiers_full_pool(explain, device, host, said):
+    page = traffic({"evicted": 5000}) + series("slots", 40, role="live") + series("max_running", 30)
+    for pool, size in device.items():
         page += series("bytes", size, pool=pool, use="free")
         page += series("bytes", 100, pool=pool, use="kv")
+    for pool, size in host.items():
+        name = "sglang:hicache_host_" + {"states": "mamba_{}_states", "kv": "{}_tokens"}[pool]
+        page += f"{name.format('used')} 100\n{name.format('total')} {100 + size}\n"
     text = explain(page)
-    assert said in text
-    assert unsaid not in text
+    assert said in text and "Add --enable-unified-memory" not in text
 
 
 def test_data_parallel_ranks_add_up_and_tensor_parallel_ones_do_not(explain):

@@ -22,6 +22,8 @@ LABELS = {"model_name": "m", "tp_rank": "0", "pp_rank": "0"}
 class Pools:
     """Ten slots, and KV that takes a byte for each checkpoint."""
 
+    max_running = 5
+
     def __init__(self):
         self.empty = self.usage(dict.fromkeys(Role, 0))
 
@@ -78,6 +80,7 @@ def test_every_count_in_the_stats_has_a_metric(samples):
     expected = {f"{PREFIX}{field.name}_total" for field in fields(Stats)} | {
         f"{PREFIX}slots",
         f"{PREFIX}bytes",
+        f"{PREFIX}max_running",
     }
     expected ^= {f"{PREFIX}held_back_now_total", f"{PREFIX}held_back"}
     expected ^= {f"{PREFIX}longest_hold_total", f"{PREFIX}longest_hold_seconds"}

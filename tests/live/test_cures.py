@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 from collections import Counter
 
 import pytest
 
 from sglang_gdn_cache.cli import main
+from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.client import random_tokens
 from sglang_gdn_cache.harness.server import Server, has_gpu
 from testbed import metrics
@@ -186,6 +188,10 @@ def cure_of(server, reason, capsys):
     return next(loss["cure"] for loss in losses if loss["reason"] == reason)
 
 
+def slots_in(cure):
+    return int(re.search(r"--max-mamba-cache-size (\d+)", cure)[1])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(has_gpu(), reason="sizes the CPU platform's pools")
 class TestCausesThatTheOperatorCures:
@@ -207,7 +213,7 @@ class TestCausesThatTheOperatorCures:
                 misses(server, case, "save_skipped")
                 assert counts(server, "skips_total", "cause")[cause] > before
             misses(server, cycle, "evicted", *MANY)
-            assert "raise --max-mamba-cache-size" in cure_of(server, "evicted", capsys)
+            assert slots_in(cure_of(server, "evicted", capsys)) > 8
 
         flags = "--max-mamba-cache-size", 200, "--gdn-cache-tail-tokens", 120
         flags += "--chunked-prefill-size", 512, "--gdn-cache-chunk-tokens", 256
@@ -220,8 +226,8 @@ class TestCausesThatTheOperatorCures:
     def test_with_another_division_of_the_same_memory(self, model, capsys):
         with launch(model, "--mamba-full-memory-ratio", 9, pool_mb=8) as server:
             misses(server, cycle, "evicted", *LONG)
-            assert "lower --max-mamba-cache-size" in cure_of(server, "evicted", capsys)
-        with launch(model, "--mamba-full-memory-ratio", 0.5, pool_mb=8) as server:
+            flags = re.search(r"Give (.*?),", cure_of(server, "evicted", capsys))[1].split()
+        with launch(model, "--mamba-full-memory-ratio", 9, *flags, pool_mb=8) as server:
             hits(server, cycle, *LONG)
 
     def test_with_one_memory_and_then_more_of_it(self, model, capsys):
@@ -244,6 +250,17 @@ class TestCausesThatTheOperatorCures:
     def test_with_a_host_tier(self, model):
         host = "--enable-hierarchical-cache", "--hicache-ratio", 4
         with launch(model, "--enable-unified-memory", *host, pool_mb=8) as server:
+            hits(server, cycle, *TOO_MUCH)
+
+    def test_with_a_larger_host_under_speculation(self, tmp_path, capsys):
+        model = build_model(tmp_path, "qwen3_5_mtp")
+        flags = "--speculative-algorithm", "NEXTN", "--speculative-num-steps", 3
+        flags += "--speculative-eagle-topk", 1, "--speculative-num-draft-tokens", 4
+        flags += "--enable-hierarchical-cache", "--hicache-ratio"
+        with launch(model, *flags, 0.5, pool_mb=8) as server:
+            misses(server, cycle, "evicted", *TOO_MUCH)
+            assert "--hicache-ratio" in cure_of(server, "evicted", capsys)
+        with launch(model, *flags, 4, pool_mb=8) as server:
             hits(server, cycle, *TOO_MUCH)
 
     def test_with_a_key_that_chooses_the_rank(self, model):

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from sglang_gdn_cache.cli.explain import memory
 from sglang_gdn_cache.cli.explain.figures import Figures
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
 from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 
 # A loss under this share of the prompt tokens is not worth a change.
 _NEGLIGIBLE = 0.01
-_FULL = 0.9
 
 _CAUSES = {
     Reason.VARIES_EARLY: "the prompts part early from ones that they otherwise repeat",
@@ -30,14 +30,13 @@ _CURES = {
     "that is only a label. cache_salt is what isolates clients.",
     Reason.NOT_CHECKPOINTED: "Mark the prefix's end with cache_control, prompt_cache_breakpoint "
     "or custom_params.gdn_checkpoints.",
-    Reason.NOT_LOADED: "Add --hicache-storage-prefetch-policy wait_complete, or raise "
-    "--hicache-size.",
+    Reason.NOT_LOADED: "With storage, add --hicache-storage-prefetch-policy wait_complete. "
+    "Without it, the device had no room for the load, so lower --max-running-requests.",
     Reason.STORAGE_MISMATCH: "Launch the servers that share a folder alike.",
     Reason.STORAGE_UNADOPTED: "If these weights and settings wrote the store, start once with "
     "--gdn-cache-adopt-store.",
     Reason.STORAGE_DAMAGED: "The files have been written again. If it recurs, check the disk.",
 }
-_MORE_MEMORY = "Raise --mem-fraction-static, or add a host tier with --enable-hierarchical-cache."
 
 
 @dataclass(frozen=True)
@@ -98,24 +97,4 @@ def _cure(reason: Reason, figures: Figures) -> str:
     skips = figures.by(f"{METRIC_PREFIX}skips_total", "cause")
     if reason is Reason.SAVE_SKIPPED and skips[Skip.NO_SLOT] >= skips[Skip.NOT_WORTH_IT]:
         return "Running requests held every slot. Lower --max-running-requests."
-    if "shared" in figures.by(f"{METRIC_PREFIX}bytes", "pool"):
-        return _MORE_MEMORY
-    states, kv = _is_full("states", figures), _is_full("kv", figures)
-    if states and kv:
-        return f"Both pools are full. {_MORE_MEMORY}"
-    if states:
-        return (
-            "The slots are full while KV is to spare. Add --enable-unified-memory, or raise "
-            "--max-mamba-cache-size or --mamba-full-memory-ratio."
-        )
-    if kv:
-        return (
-            "The KV is full while slots are to spare. Add --enable-unified-memory, or lower "
-            "--max-mamba-cache-size or --mamba-full-memory-ratio."
-        )
-    return f"Add --enable-unified-memory, so that neither pool fills first. {_MORE_MEMORY}"
-
-
-def _is_full(pool: str, figures: Figures) -> bool:
-    uses = figures.by(f"{METRIC_PREFIX}bytes", "use", pool=pool)
-    return uses["free"] < (1 - _FULL) * sum(uses.values())
+    return memory.cure(figures)

@@ -36,6 +36,8 @@ class Metrics:
             "slots", "State slots by role. A free one is one that could be taken now.", "role"
         )
         sizes = family("bytes", "Device memory of each pool, by what holds it.", "pool", "use")
+        limit = family("max_running", "The most requests that may run at once.")
+        limit.labels(*own).set(pools.max_running)
         self._slots = {role: slots.labels(*own, role) for role in pools.empty.slots}
         self._bytes = {part: sizes.labels(*own, *part) for part in pools.empty.bytes}
         self._written: dict[Any, float] = {}

@@ -58,7 +58,8 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     restorer = Restorer([*state.conv, state.temporal])
     cache.states.restorer, cache.states.layers = restorer, len(layers)
     cache.ranks.require_agreement(_facts(cache))
-    pools = Pools(allocator, restorer.slot_bytes)
+    max_running = ctx.tp_worker.model_runner.max_running_requests
+    pools = Pools(allocator, restorer.slot_bytes, max_running)
     if ctx.params.enable_metrics:
         cache.metrics = metrics_of_this_rank(pools)
         cache.report_metrics()
@@ -66,7 +67,7 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
         "GDN cache: %s; up to %d running requests hold one slot each, and checkpoints have the "
         "rest; %d linear layers; page size %d; %s eviction.",
         _layout(pools, allocator.pools_share_memory),
-        min(ctx.tp_worker.model_runner.max_running_requests, slots),
+        pools.max_running,
         len(layers),
         cache.page_size,
         cache.settings.eviction,

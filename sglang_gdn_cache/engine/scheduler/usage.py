@@ -19,9 +19,12 @@ class Usage(NamedTuple):
 class Pools:
     """The sizes of the KV and state pools. Build it while they are empty."""
 
-    def __init__(self, allocator: BaseTokenToKVPoolAllocator, slot_bytes: int) -> None:
+    def __init__(
+        self, allocator: BaseTokenToKVPoolAllocator, slot_bytes: int, max_running: int
+    ) -> None:
         self._allocator, self.slot_bytes = allocator, slot_bytes
         self.slots = allocator.state_slots.schedulable_available_size()
+        self.max_running = min(max_running, self.slots)
         self._tokens = allocator.available_size()
         if allocator.pools_share_memory:
             unified = cast(ChainAllocator, allocator)
