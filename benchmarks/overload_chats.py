@@ -7,9 +7,9 @@ or if the agents keep less than nine tenths of their gain over stock's default.
 import argparse
 import random
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -21,11 +21,13 @@ from sglang_gdn_cache.replay.results import Agents, Setup
 from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, DEFAULT
 from sglang_gdn_cache.replay.simulation import loads
 from sglang_gdn_cache.replay.simulation.run import replay
-from sglang_gdn_cache.replay.simulation.scripts import Scripts, Turn
+from sglang_gdn_cache.replay.simulation.scripts import Scripts, Sends, Turn
 from sglang_gdn_cache.replay.traces.files import read_trace
 from sglang_gdn_cache.replay.traces.trace import Request, Trace
+from sglang_gdn_cache.replay.traces.weka import Client
 
 LEAST_KEPT = 0.9
+CONTEXT = 262_144
 FIRST_CHAT_TOKEN = 1 << 30
 
 
@@ -41,25 +43,42 @@ def chat_trace(conversations: int = 500) -> list[Request]:
     return trace
 
 
+class ChatTurn(NamedTuple):
+    """A chat's turn at its place in the joined trace, with token ids that no agent has."""
+
+    position: int
+    own: Turn
+    is_warm_up: bool = False
+
+    @property
+    def token(self) -> int:
+        return self.own.token + FIRST_CHAT_TOKEN
+
+
 class WithChats:
-    """The scripts of the agents, followed by those of the chat users."""
+    """The scripts of the agents, and of the chat users, whose turns follow theirs in the trace."""
 
     def __init__(self, coding: Trace, chats: Trace, users: int, setup: Setup) -> None:
         self._first = len(coding)
         self._coding = Scripts(coding, setup.agents, setup.timing)
         self._chats = Scripts(chats, Agents(users, max_pause=20), setup.timing)
-        self.starts = self._coding.starts + self._chats.starts
-        self.turns = self._coding.turns + [self._shifted(each) for each in self._chats.turns]
+
+    def start(self) -> Sends:
+        return self._coding.start() + self._shifted(self._chats.start())
+
+    def answered(self, turn: Turn, now: float) -> Sends:
+        if turn.position < self._first:
+            return self._coding.answered(turn, now)
+        return self._shifted(self._chats.answered(turn.own, now))
 
     def runs(self, turn: Turn) -> list[tuple[int, int]]:
         if turn.position < self._first:
             return self._coding.runs(turn)
-        own = Turn(turn.position - self._first, turn.token - FIRST_CHAT_TOKEN, turn.pause)
-        return [(token + FIRST_CHAT_TOKEN, length) for token, length in self._chats.runs(own)]
+        runs = self._chats.runs(turn.own)
+        return [(token + FIRST_CHAT_TOKEN, length) for token, length in runs]
 
-    def _shifted(self, turns: Iterator[Turn]) -> Iterator[Turn]:
-        for position, token, pause in turns:
-            yield Turn(position + self._first, token + FIRST_CHAT_TOKEN, pause)
+    def _shifted(self, sends: Sends) -> Sends:
+        return [(at, ChatTurn(turn.position + self._first, turn)) for at, turn in sends]
 
 
 def measure(coding: Trace, name: str, users: int, args: argparse.Namespace) -> dict:
@@ -93,7 +112,7 @@ def main() -> int:
     add("--seconds", type=seconds, default=1800.0, help="the measured window")
     args = parser.parse_args()
 
-    coding = read_trace(args.trace)
+    coding = read_trace(args.trace, client=Client(CONTEXT))
     alone = {name: measure(coding, name, 0, args)["agents' tokens/s"] for name in DEFAULT}
     mixed = {name: measure(coding, name, args.chat_users, args) for name in DEFAULT}
     rows = [{"": name, "without chats": alone[name], **mixed[name]} for name in DEFAULT]

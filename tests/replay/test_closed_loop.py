@@ -1,7 +1,6 @@
 import json
 import random
 from dataclasses import replace
-from itertools import islice
 
 import pytest
 
@@ -13,7 +12,7 @@ from sglang_gdn_cache.replay.search import searches
 from sglang_gdn_cache.replay.search.contestants import CONTESTANTS
 from sglang_gdn_cache.replay.simulation import run
 from sglang_gdn_cache.replay.simulation.costs import Costs, load_costs
-from sglang_gdn_cache.replay.simulation.scripts import Scripts
+from sglang_gdn_cache.replay.simulation.scripts import AgentxScripts, Scripts
 from sglang_gdn_cache.replay.traces.conversations import conversations_of, implausible_times
 from sglang_gdn_cache.replay.traces.timing import Timing
 from sglang_gdn_cache.replay.traces.trace import Request
@@ -44,10 +43,53 @@ def test_a_shared_system_prompt_does_not_join_conversations():
 
 def test_agents_in_one_conversation_share_only_what_it_took_from_another():
     scripts = Scripts(chats(4, 2, system=3000), Agents(1, max_pause=2), Timing(0, 0))
-    turns = list(islice(scripts.turns[0], 11))
-    assert {turn.pause for turn in turns} == {2}
+    sends = scripts.start()
+    while len(sends) < 11:
+        sends += scripts.answered(sends[-1][1], sends[-1][0])
+    times, turns = zip(*sends, strict=True)
+    assert times == tuple(range(0, 22, 2))
     assert scripts.runs(turns[2]) == [(0, 3000), (1, 1000)]
     assert scripts.runs(turns[10]) == [(0, 3000), (9, 1000)]
+
+
+def test_agentx_warms_up_without_pauses_and_then_all_agents_go_on_together():
+    trace = chats(count=3, turns=40)
+    scripts = AgentxScripts(trace, Agents(3, agentx=True, warm_up_requests=4), Timing(0, 0))
+    queue, warm_ups = scripts.start(), []
+    entries = [turn.position // 3 for _, turn in queue]
+    while queue[0][1].is_warm_up:
+        warm_ups.append(queue.pop(0))
+        queue += scripts.answered(warm_ups[-1][1], warm_ups[-1][0])
+    assert all(9 <= entry < 30 for entry in entries) and len(set(entries)) > 1
+    assert len(warm_ups) == 3 * 5 and max(seconds for seconds, _ in warm_ups) < 1
+    assert sorted(turn.position // 3 for _, turn in queue) == sorted(entry + 5 for entry in entries)
+    assert [seconds for seconds, _ in queue] == pytest.approx([warm_ups[-1][0]] * 3)
+
+
+def test_agentx_measures_only_after_its_warm_up_and_skips_the_servers_idle_time():
+    agents = Agents(1, max_pause=300, seconds=200, agentx=True)
+    outcome = replay("gdn", 10**6, chats(1, 400, gap=100), agents=agents)
+    assert {sent.output_len for sent in outcome.served} == {REPLY}
+    assert len(outcome.finished) == pytest.approx(200 / (10 + 4), abs=1)
+
+
+def test_agentx_scores_count_a_wait_only_end_to_end():
+    sent = [Sent(n, n, 990, 0, 0, 4, 4, 0, output_len=11, finished=5) for n in range(4)]
+    unfinished = Sent(4, 4, 990, 0, 0, 4, 4, 0, output_len=11)
+    assert Outcome.of([*sent, unfinished], 0, 10, 0).agentx_scores(gpus=2) == pytest.approx(
+        {"tokens_per_second_per_gpu": 200.2, "interactivity": 10, "e2e_interactivity": 2.2}
+    )
+
+
+def test_speculation_shortens_replies_and_takes_room(monkeypatch):
+    built, build = [], run._build_cache
+    monkeypatch.setattr(run, "_build_cache", lambda *a: built.append(a[0]) or build(*a))
+    trace, agents = [Request(0, 2000, 51)], Agents(1, seconds=400)
+    replay("stock", 10**5, trace, agents=agents)
+    outcome = replay("stock", 10**5, trace, agents=agents, drafts=4, accepted=2)
+    assert outcome.throughput == pytest.approx(2000 / (1 + 1 + 1), rel=0.011)
+    plain, speculating = (pools.allocator.state_slots.size for pools in built)
+    assert speculating == pytest.approx(plain / (1 + 4 / 5), abs=3)
 
 
 @pytest.mark.parametrize(("factor", "advice"), [(1, None), (1e-3, "unit s"), (1e3, "us or ns")])
@@ -73,9 +115,9 @@ def test_a_request_that_still_waits_counts_with_its_wait_so_far():
 
 def test_holding_back_raises_the_throughput_in_overload(monkeypatch):
     monkeypatch.setenv("SGLANG_GDN_CACHE_MAX_HOLD_SECONDS", "100")
-    ours = replay("gdn", 55_000)
+    ours = replay("gdn_unified", 55_000)
     monkeypatch.setenv("SGLANG_GDN_CACHE_MAX_HOLD_SECONDS", "0")
-    assert ours.throughput > 1.5 * replay("gdn", 55_000).throughput
+    assert ours.throughput > 1.5 * replay("gdn_unified", 55_000).throughput
 
 
 def test_with_memory_to_spare_the_gate_changes_nothing(monkeypatch):
@@ -85,7 +127,7 @@ def test_with_memory_to_spare_the_gate_changes_nothing(monkeypatch):
     assert replay("gdn", 70_000, agents=agents) == gated
 
 
-@pytest.mark.parametrize("name", ["stock", "gdn"])
+@pytest.mark.parametrize("name", ["stock", "gdn_unified"])
 def test_a_host_tier_serves_what_the_device_lost_and_its_bytes_are_counted(name):
     trace = [Request(0, 20_000, 1), Request(9, 30_000, 1), Request(20, 20_010, 1, 0, 20_000)]
     memory = 80_000 if name == "stock" else 33_000
@@ -114,30 +156,56 @@ def finish(search, outcome_of):
 
 
 def outcome_with(tokens, wait=1.0):
-    return Outcome([Sent(0, 0, tokens, 0, 0, 0, wait, 0)], [], 1, 0, 0, 0)
+    return Outcome([Sent(0, 0, tokens, tokens, 0, 0, wait, 0)], [], 1, 0, 0, 0)
 
 
-@pytest.mark.parametrize("peak", [5, 8, 15])
-def test_the_search_climbs_to_the_best_cap(peak):
+def stocks_best(merit, name="stock_capped", tune=False, **changes):
+    """The setting that the search finds, and those that it would replay."""
+    setup, tried = replace(SETUP, agents=Agents(48), **changes), []
+
     def outcome_of(trial):
-        cap = trial.contestant.arguments.get("max_running_requests", 1000)
-        return outcome_with(round(1000 * min(cap / peak, peak / cap)))
+        if refused := run.refusal(trial.setup, trial.contestant):
+            return ReplayError(refused)
+        tried.append(trial.contestant.arguments)
+        return outcome_with(round(1000 * merit(trial.contestant.arguments)))
 
-    setup, memory = replace(SETUP, agents=Agents(48)), 150_000
-    tuning = searches.best_of(setup, memory, [CONTESTANTS["stock_tuned"]])
-    found = finish(searches.best_cap(chats(), setup, memory, tuning), outcome_of)
-    assert found.contestant.arguments["max_running_requests"] == peak
+    start = searches.Trial(setup, 150_000, CONTESTANTS[name])
+    found = finish(searches.search_for(name, chats(), start, tune), outcome_of)
+    return found.contestant.arguments, tried
+
+
+@pytest.mark.parametrize(("cap", "ratio"), [(5, 0.06), (8, 0.25), (18, 1.5)])
+def test_the_search_climbs_to_the_best_cap_and_ratio(cap, ratio):
+    def merit(arguments):
+        off = [arguments.get("max_running_requests", 48) / cap]
+        off.append(arguments.get("mamba_full_memory_ratio", 100) / ratio)
+        return 100 * min(off[0], 1 / off[0]) * min(off[1], 1 / off[1])
+
+    found, _ = stocks_best(merit)
+    assert (found["max_running_requests"], found["mamba_full_memory_ratio"]) == (cap, ratio)
+
+
+def test_stocks_best_is_a_launch_that_sglang_accepts():
+    def merit(arguments):
+        return (
+            1 + ("enable_unified_memory" in arguments) + ("disable_overlap_schedule" in arguments)
+        )
+
+    assert merit(stocks_best(merit, tune=True)[0]) == 3
+    assert merit(stocks_best(merit, tune=True, page_size=64, drafts=4, host_memory=10**6)[0]) == 1
 
 
 @pytest.mark.parametrize("most", [1, 7, 20, 300])
-def test_the_search_finds_how_many_agents_fit(most):
+@pytest.mark.parametrize("noise", [(), range(14, 17), range(200, 260)])
+def test_the_search_finds_how_many_agents_fit_though_a_smaller_number_fails(most, noise):
     def search(setup):
         return searches.best_of(setup, 150_000, [CONTESTANTS["gdn"]])
 
-    found = finish(
-        searches.most_agents(chats(), SETUP, 150_000, 1000, search),
-        lambda trial: outcome_with(1, wait=trial.setup.agents.count / most),
-    )
+    def outcome_of(trial):
+        count = trial.setup.agents.count
+        return outcome_with(1, wait=count / most + (count in noise))
+
+    found = finish(searches.most_agents(chats(), SETUP, 150_000, 1000, search), outcome_of)
     assert most / 1.1 <= found.setup.agents.count <= most
 
 

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from sglang_gdn_cache.cli import replay
+from sglang_gdn_cache.replay.output.curve import Point, throughput_at
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def test_json_has_each_hit_rate_and_accounts_for_every_prefilled_token(command):
 def test_several_sizes_give_tables_flags_and_a_plot(command, tmp_path):
     _, out, _ = command("--memory", "4GB,8GB", "--contestants", "gdn")
     assert "median / 90th percentile" in out
-    assert "Recommended flags: --enable-gdn-cache --enable-unified-memory" in out
+    assert "Recommended flags: --enable-gdn-cache\n" in out
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -55,8 +56,9 @@ def test_a_closed_loop_reports_throughput_and_waits_and_adds_the_capped_rival(co
     names = ["gdn", "stock", "stock_tuned", "stock_capped"]
     assert list(found["prompt_tokens_per_second"]) == list(found["ttft_ms"]) == names
     assert list(found["ttft_ms"]["gdn"]) == ["median", "p90", "p99", "max"]
-    assert (found["memory_bytes"], found["kv_bytes_per_token"]) == (112e9, 49_152)
-    assert found["flags"]["stock_capped"].endswith("lpm --max-running-requests 3 --tp-size 4")
+    assert (found["memory_bytes"], found["kv_bytes_per_token"]) == (132_057_776_128, 49_152)
+    assert found["flags"]["stock_capped"].endswith("--schedule-policy lpm --tp-size 4")
+    assert found["costs"]["prefill_token"] == pytest.approx(2 * 3e9 / 989e12)
 
 
 def test_a_target_gives_the_agents_that_fit_and_their_flags(command):
@@ -64,6 +66,48 @@ def test_a_target_gives_the_agents_that_fit_and_their_flags(command):
     _, out, _ = command(*arguments, "--contestants", "gdn")
     assert "Agents that fit" in out
     assert "Recommended flags: --enable-gdn-cache" in out
+
+
+def test_agents_with_a_target_give_the_gpus_that_they_need(command):
+    arguments = "--memory", "1GB", "--gpus", "2", "--seconds", "40", "--max-pause", "1", "--json"
+    found = json.loads(
+        command(*arguments, "--ttft", "1", "--agents", "5000", "--contestants", "gdn")[1]
+    )
+    assert 1 <= (fit := found["agents_that_fit"]["gdn"]) < 10
+    assert found["gpus_needed"] == {"gdn": 2 * -(-5000 // fit)}
+
+
+def test_with_dropped_replies_stocks_best_keeps_the_prompts_checkpoint(command):
+    found = json.loads(command("--memory", "40GB", "--drop-replies", "--json")[1])
+    assert "--hybrid-cache-checkpoints-level 3" in found["flags"]["stock_tuned"]
+    assert found["hit_rate"]["stock_tuned"] > 0.95 * found["hit_rate"]["ceiling"]
+
+
+def test_agentx_gives_a_curve_under_its_recipe_with_our_bound_on_holds(command, tmp_path):
+    arguments = "--agentx", "--agents", "2", "6", "--memory", "3GB", "--host-memory", "4GB"
+    arguments += "--seconds", "40", "--gdn-cache-max-hold-seconds", "7", "--json"
+    few, many = json.loads(command(*arguments)[1])["sizes"]
+    assert (few["agents"], many["agents"]) == (2, 6)
+    ours, best = many["flags"]["gdn"], many["flags"]["stock_capped"]
+    assert "--gdn-cache-max-hold-seconds 7" in ours and "--max-running-requests 12" in ours
+    assert "NEXTN" in best and "unified" not in ours + best
+    rates = [each["agentx"]["gdn"]["tokens_per_second_per_gpu"] for each in (few, many)]
+    assert 0 < rates[0] < rates[1] and many["gdn_over"].keys() == {"stock", "stock_best"}
+    assert (tmp_path / "replay.png").exists()
+
+
+def test_a_rivals_curve_is_read_at_equal_interactivity():
+    points = [Point(60, 10), Point(20, 50), Point(15, 30), Point(10, 55)]
+    assert [throughput_at(points, at) for at in (61, 60, 40, 15, 1)] == [None, 10, 30, 52.5, 55]
+
+
+def test_the_card_and_the_model_set_an_open_loops_times(command):
+    def first_token(*arguments):
+        found = command("--memory", "40GB", "--contestants", "gdn", "--json", *arguments)[1]
+        return json.loads(found)["ttft_ms"]["gdn"]["median"]
+
+    assert first_token("--gpu", "l40s") > 2 * first_token("--gpu", "h200")
+    assert first_token("--gpu", "l40s", "--prefill-ms", "200") == first_token() == 200
 
 
 def test_times_in_seconds_are_named_and_get_no_recommendation(command, chat_lines, tmp_path):
@@ -112,6 +156,16 @@ def test_a_size_without_a_unit_or_out_of_range_is_refused(size, command):
         (("--memory", "8GB", "--page-size", "48"), "--page-size must be"),
         (("--memory", "8GB", "--tp-size", "3"), "2 KV heads"),
         (("--gpu", "abacus"), "h100"),
+        ((), "Give --memory or --gpu"),
+        (("--memory", "8GB", "--agentx"), "Give --agents"),
+        (("--memory", "8GB", "--accept-length", "3"), "--speculative-num-draft-tokens"),
+        (
+            (
+                *("--memory", "8GB", "--hicache-ratio", "1", "--agentx", "--agents", "2"),
+                *("--contestants", "gdn_unified"),
+            ),
+            "SGLang refuses --enable-unified-memory",
+        ),
     ],
 )
 def test_bad_input_ends_with_one_message(arguments, cause, command):

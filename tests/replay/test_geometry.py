@@ -6,7 +6,7 @@ import pytest
 
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.geometry import PRESETS, Geometry, load_geometry, load_model
-from sglang_gdn_cache.replay.gpus import memory_of
+from sglang_gdn_cache.replay.gpus import card_of, costs_of, memory_of
 
 QWEN = {
     "num_hidden_layers": 48,
@@ -132,7 +132,29 @@ def test_sizes_follow_the_parallelism_and_dtypes(preset, options, state, token):
 
 def test_gpus_leave_what_the_weights_do_not_take():
     weights = PRESETS["qwen3-next-80b"].weight_bytes
-    assert memory_of("NVIDIA H100 80GB HBM3", 4, weights) == 112e9
-    assert memory_of("A100-SXM4-40GB", 8, weights) == 112e9
+    left = round(320 * 2**30 * 0.85) - weights
+    assert memory_of(card_of("NVIDIA H100 80GB HBM3"), 4, weights) == left
+    assert memory_of(card_of("A100-SXM4-40GB"), 8, weights) == left
     with pytest.raises(ReplayError, match="Raise --gpus"):
-        memory_of("h100", 2, weights)
+        memory_of(card_of("h100"), 2, weights)
+
+
+def costs(preset, gpu, count):
+    model = PRESETS[preset]
+    return costs_of(card_of(gpu), count, model.work, model.weight_bytes, model.geometry(count))
+
+
+def test_costs_follow_the_model_the_card_and_their_number():
+    one = costs("qwen3.5-27b", "h100", 1)
+    assert one.prefill_token == pytest.approx(2 * 27e9 / (989e12 / 2))
+    assert one.decode_step == pytest.approx(64e-4 + 54e9 / (3350e9 * 0.7))
+    assert costs("qwen3.5-27b", "h100", 2).prefill_token == pytest.approx(one.prefill_token / 2)
+    assert costs("qwen3.5-27b", "h200", 1).decode_step < one.decode_step
+    assert costs("qwen3.5-0.8b", "h100", 1).prefill_token < one.prefill_token / 30
+
+
+def test_a_configs_sizes_give_about_the_parameters_in_the_models_name(tmp_path):
+    sizes = {"hidden_size": 2048, "num_attention_heads": 16, "num_experts": 512}
+    sizes |= {"num_experts_per_tok": 10, "moe_intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | sizes))
+    assert load_model(str(tmp_path)).work == pytest.approx(PRESETS["qwen3-next-80b"].work, rel=0.15)

@@ -5,7 +5,7 @@ from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.replay import ReplayError
 from sglang_gdn_cache.replay.geometry import Geometry
 from sglang_gdn_cache.replay.results import Setup
-from sglang_gdn_cache.replay.search.contestants import CONTESTANTS
+from sglang_gdn_cache.replay.search.contestants import CONTESTANTS, UNIFIED
 from sglang_gdn_cache.replay.simulation import run
 from sglang_gdn_cache.replay.simulation.server import StockServer
 from sglang_gdn_cache.replay.traces.files import read_trace
@@ -13,7 +13,7 @@ from sglang_gdn_cache.replay.traces.trace import Request
 
 SETUP = Setup(Geometry(state_bytes=3000, token_bytes=1), chunk_tokens=2048)
 TIGHT, AMPLE = 150_000, 5_000_000
-OURS = [name for name, contestant in CONTESTANTS.items() if contestant.eviction]
+OURS = ["gdn", "gdn_greedy_dual", "gdn_lru"]
 
 
 def replay(trace, name, memory=AMPLE, **options):
@@ -75,7 +75,7 @@ def test_a_request_that_the_memory_cannot_hold_is_refused_and_the_rest_go_on(nam
     assert second >= 960
 
 
-@pytest.mark.parametrize("name", ["stock", "stock_tuned", "gdn"])
+@pytest.mark.parametrize("name", ["stock", "stock_tuned", "gdn_unified"])
 def test_replies_that_outgrow_the_memory_are_retracted_and_finish(name, monkeypatch):
     releases, release = [], StockServer.release
 
@@ -95,13 +95,14 @@ def test_memory_too_small_for_one_request_is_refused():
 
 
 def test_counting_bytes_hits_as_much_as_sglangs_unified_memory(chat):
-    counted, real = (replay(chat, "stock_tuned", TIGHT, arena=a).total for a in (False, True))
+    tuned = CONTESTANTS["stock_tuned"].plus(hybrid_cache_checkpoints_level=None)
+    counted, real = (run.replay(chat, SETUP, TIGHT, tuned, arena=a).total for a in (False, True))
     assert counted == pytest.approx(real, rel=0.01)
     assert counted < 0.9 * sum(request.reusable for request in chat)
 
 
 def test_the_policy_prices_a_state_by_its_bytes_in_sglangs_unified_memory(chat, caches):
-    replay(chat[:30], "gdn", TIGHT // 2, arena=True)
+    replay(chat[:30], "gdn_unified", TIGHT // 2, arena=True)
     assert caches[0].slots.state_tokens == pytest.approx(3000, rel=0.01)
     assert caches[0].manager.stats.evictions > 0
 
@@ -112,15 +113,16 @@ def test_replaying_several_chunks_as_one_changes_no_hit(chat, monkeypatch):
     assert replay(chat, "stock", 2 * TIGHT).cached == merged
 
 
+@pytest.mark.parametrize("memory", [UNIFIED, {"mamba_full_memory_ratio": 0.9}])
 @pytest.mark.parametrize("name", OURS)
 def test_under_pressure_the_policy_mirrors_the_tree_and_no_kv_is_orphaned(
-    name, chat, caches, monkeypatch
+    name, memory, chat, caches, monkeypatch
 ):
     walks, walk = [], UnifiedRadixCache._evict_components
     monkeypatch.setattr(
         UnifiedRadixCache, "_evict_components", lambda *a, **k: walks.append(walk(*a, **k))
     )
-    outcome = replay(chat, name, TIGHT)
+    outcome = run.replay(chat, SETUP, TIGHT, CONTESTANTS[name].plus(**memory))
     (cache,) = caches
     assert all(c <= request.reusable for c, request in zip(outcome.cached, chat, strict=True))
     assert len(walks) < cache.manager.stats.evictions / 10

@@ -21,7 +21,8 @@ from sglang_gdn_cache.replay.search.contestants import (
 from sglang_gdn_cache.replay.traces.trace import Trace
 
 MAX_AGENTS = 2047
-RATIOS = (0.03, 0.06, 0.1, 0.15, 0.25, 0.5, 0.9)
+RATIOS = (0.03, 0.06, 0.1, 0.15, 0.25, 0.5, 0.9, 1.5, 2.5)
+_STOCKS_RATIO = 0.9
 _STATES_PER_CONTEXT = 3
 _CAPS = sorted({round(1.3**step) for step in range(30)})
 # Running requests leave about this much of the memory to the paused ones, at the best cap.
@@ -81,7 +82,7 @@ def best_of(setup: Setup, memory: int, contestants: Sequence[Contestant]) -> Sea
 
 
 def _stocks_best(trace: Trace, start: Trial, tune: bool, capped: bool) -> Search:
-    """Change one flag at a time, and keep each change that gains. It takes four to ten replays."""
+    """Change one flag at a time, and keep each change that gains, in up to 25 replays."""
     setup, memory, first = start
     first = first.plus(hicache_write_policy="write_back") if setup.has_host else first
     split = first.plus(enable_unified_memory=None, mamba_full_memory_ratio=_ratio_for(trace, setup))
@@ -93,15 +94,23 @@ def _stocks_best(trace: Trace, start: Trial, tune: bool, capped: bool) -> Search
     try:
         best = yield from best_of(setup, memory, settings)
     except ReplayError:  # So small a share holds no request's slots.
-        best = yield from best_of(setup, memory, [split.plus(mamba_full_memory_ratio=RATIOS[-1])])
+        best = yield from best_of(
+            setup, memory, [split.plus(mamba_full_memory_ratio=_STOCKS_RATIO)]
+        )
     if best.is_roomy:
         return best
+    best = yield from _climb_ratio(best)
     if capped:
         on_device, in_all = (contexts_in(trace, setup, m) for m in (memory, setup.total(memory)))
         cap = min(on_device, in_all * (1 - _PAUSED_SHARE))
-        best = yield from _climb(best, "max_running_requests", _CAPS, cap)
-    if ratio := best.trial.contestant.arguments.get("mamba_full_memory_ratio"):
-        best = yield from _climb(best, "mamba_full_memory_ratio", RATIOS, ratio)
+        uncapped, best = best, (yield from _climb(best, "max_running_requests", _CAPS, cap))
+        if best.merit > uncapped.merit * _CLIMB:
+            # The split was chosen while everything missed, so choose it again, and then the cap.
+            cap = best.trial.contestant.arguments["max_running_requests"]
+            again = [each.plus(max_running_requests=cap) for each in (first, split)]
+            best = yield from best_of(setup, memory, [best.trial.contestant, *again])
+            best = yield from _climb_ratio(best)
+            best = yield from _climb(best, "max_running_requests", _CAPS, cap)
     changes: list[dict[str, Any]] = [{"radix_eviction_policy": None}]
     if any(request.shared > trace[request.source].prompt_len for request in trace):
         changes.append({"hybrid_cache_checkpoints_level": None})
@@ -114,11 +123,16 @@ def _stocks_best(trace: Trace, start: Trial, tune: bool, capped: bool) -> Search
 
 
 def _best_ratio(trace: Trace, start: Trial) -> Search:
-    ratios = _ratio_for(trace, start.setup), RATIOS[-1]
+    ratios = _ratio_for(trace, start.setup), _STOCKS_RATIO
     settings = [start.contestant.plus(mamba_full_memory_ratio=ratio) for ratio in ratios]
     best = yield from best_of(start.setup, start.memory, settings)
-    ratio = best.trial.contestant.arguments["mamba_full_memory_ratio"]
-    return (yield from _climb(best, "mamba_full_memory_ratio", RATIOS, ratio))
+    return (yield from _climb_ratio(best))
+
+
+def _climb_ratio(best: Found) -> Search:
+    """Climb from the pools' ratio, unless the setting has unified memory and so none."""
+    ratio = best.trial.contestant.arguments.get("mamba_full_memory_ratio")
+    return (yield from _climb(best, "mamba_full_memory_ratio", RATIOS, ratio)) if ratio else best
 
 
 def _better(best: Found, change: dict[str, Any]) -> Search:
@@ -139,7 +153,7 @@ def _climb(best: Found, name: str, values: Sequence[float], near: float) -> Sear
                 break
             if at != start and tried[at].merit <= tried[at - way.step].merit * _CLIMB:
                 break
-        if len(tried) > 2:
+        if max(tried, key=lambda at: tried[at].merit, default=start) != start:
             break
     return max(best, *tried.values(), key=lambda each: each.merit) if tried else best
 
@@ -186,7 +200,7 @@ def contexts_in(trace: Trace, setup: Setup, memory: float) -> float:
 
 def _ratio_for(trace: Trace, setup: Setup) -> float:
     share = contexts_in(trace, setup, setup.geometry.state_bytes)
-    return _nearest(RATIOS, _STATES_PER_CONTEXT * share / (1 - share))
+    return _nearest(RATIOS, (_STATES_PER_CONTEXT + setup.drafts) * share / (1 - share))
 
 
 def _nearest(values: Sequence[float], near: float) -> float:

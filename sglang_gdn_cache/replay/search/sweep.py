@@ -1,5 +1,6 @@
 """Runs many replays side by side, under one progress bar."""
 
+import gc
 import math
 import multiprocessing
 from collections.abc import Mapping, Sequence
@@ -143,6 +144,7 @@ def run_searches(
 
 
 def _start(trace: Trace, done: Any) -> None:
+    gc.freeze()  # Or each collection would walk, and so copy, all that the fork inherited.
     torch.set_num_threads(1)
     _worker.update(trace=trace, done=done)
 
@@ -161,4 +163,5 @@ def _run(trial: Trial) -> Result:
     except ReplayError as error:
         return error
     finally:
+        gc.collect()  # The replay's tree is a cycle, and can take gigabytes.
         progress(1)

@@ -24,6 +24,7 @@ class GdnServer(StockServer):
     def _request(self, sent: Sent) -> Any:
         req = super()._request(sent)
         request = self._cache.requests.of(req)
+        request.conversation = self._load.conversation(sent)
         if (last_message := self._load.trace[sent.index].last_message) is not None:
             reply_start = sent.prompt_len - GENERATION_PROMPT
             request.boundaries = Boundaries(None, last_message, reply_start, REPLY_HEADER)

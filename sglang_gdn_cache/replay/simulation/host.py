@@ -97,7 +97,7 @@ def wait_for_blocking_writes(cache: Any, moved: Transferred) -> None:
     def writing_check(write_back: bool = False, **more: Any) -> None:
         blocks = write_back and bool(cache.ongoing_write_through or cache.queued_backups)
         check(write_back, **more)
-        if blocks:
+        if blocks and not cache.ongoing_write_through:
             moved(0, True)
 
     cache.writing_check = writing_check

@@ -59,6 +59,10 @@ class Load:
     def reply_token(self, sent: Sent) -> int:
         return sent.index
 
+    def conversation(self, sent: Sent) -> int | None:
+        """The name that the client gives the conversation of `sent` in a header, if it does."""
+        return None
+
     def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
         """Account for a prefill of `rows`, and return the time of its first tokens."""
         raise NotImplementedError
@@ -174,6 +178,12 @@ class ClosedLoop(Load):
 
     def reply_token(self, sent: Sent) -> int:
         return self._turns[sent.number].token
+
+    def conversation(self, sent: Sent) -> int | None:
+        if not self._agents.agentx:
+            return None
+        play, cue = self._turns[sent.number].play, self.trace[sent.index].cue
+        return hash((play.session, play.shift, cue.sub_agent if cue else 0))
 
     def prefilled(self, rows: Sequence[tuple[int, int]], steps: int) -> float:
         self.now += self.setup.costs.prefill(rows, steps)

@@ -1,5 +1,6 @@
 """One contestant's replay of one trace at one memory size."""
 
+import atexit
 import ctypes
 import os
 import sys
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 from unittest import mock
 
+import msgspec
 import torch
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
@@ -122,12 +124,17 @@ def _configured(setup: Setup, contestant: Contestant) -> Iterator[None]:
         mock.patch.dict(os.environ, contestant.environment),
         # Pinning needs an accelerator's driver, and SGLang does not always ask first.
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
-        get_context().override_server_args(**arguments | (REQUIRED if ours else {})),
+        # SGLang would keep every cache that has a host tier until the process ends.
+        mock.patch.object(atexit, "register"),
+        get_context().override_server_args(**arguments | (REQUIRED if ours else {})) as given,
         torch.inference_mode(),
     ):
         settings.set_enabled(ours)
         if ours:
             seams.install()
+            # The override reads as SGLang's resolution, and our sizing asks what the operator gave.
+            for name, value in (sizes | contestant.arguments).items():
+                msgspec.Struct.__setattr__(given, name, value)
             for name, value in contestant.changed_options().items():
                 os.environ[settings.variable_of(name)] = str(value)
         yield

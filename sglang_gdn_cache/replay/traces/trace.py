@@ -17,6 +17,8 @@ class Cue(NamedTuple):
     session: int
     after: tuple[tuple[int, float], ...] = ()
     """The earlier requests whose answers it waits for, each with the pause that follows."""
+    sub_agent: int = 0
+    """Which of the session's sub-agents sends it, or 0 for the agent itself."""
 
 
 @dataclass(frozen=True, slots=True)

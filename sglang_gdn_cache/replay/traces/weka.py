@@ -24,7 +24,7 @@ MAX_SESSION = 256 << 20
 # In Qwen's chat template, a generation prompt has 5 tokens, of which the next turn keeps 3. A
 # message has 5 around its content.
 GENERATION_PROMPT, REPLY_HEADER, _AROUND_A_MESSAGE = 5, 3, 5
-_MAIN = -1
+_MAIN = 0
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 _Time = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
@@ -112,7 +112,8 @@ def merged(sessions: list[Session]) -> list[Request]:
         assert request.cue is not None
         after = tuple((index[number, earlier], pause) for earlier, pause in request.cue.after)
         source = index.get((number, request.source), -1)
-        trace.append(replace(request, seconds=seconds, source=source, cue=Cue(number, after)))
+        cue = request.cue._replace(session=number, after=after)
+        trace.append(replace(request, seconds=seconds, source=source, cue=cue))
     return trace
 
 
@@ -129,7 +130,7 @@ def _requests(file: _File, keep_replies: bool, client: Client) -> list[Request]:
 def _calls(file: _File) -> tuple[list[_Call], dict[int, float]]:
     """Return the requests of all agents in order of time, and when each sub-agent ended."""
     calls, ends = [], {}
-    for agent, entry in enumerate(file.requests):
+    for agent, entry in enumerate(file.requests, 1):
         if entry.requests is None:
             calls.append(_Call(entry.t, _MAIN, entry))
         elif entry.requests:
@@ -167,7 +168,8 @@ def _cues(calls: list[_Call], ends: dict[int, float]) -> Iterator[Cue]:
             after += map(last.get, joined)
             ends = {agent: end for agent, end in ends.items() if agent not in joined}
         latest[call.agent] = index
-        yield Cue(0, tuple((at, call.start - calls[at].end) for at in after if at is not None))
+        pauses = tuple((at, call.start - calls[at].end) for at in after if at is not None)
+        yield Cue(0, pauses, call.agent)
 
 
 def _as_chats(requests: list[Request], block_size: int) -> list[Request]:
