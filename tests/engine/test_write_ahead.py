@@ -52,7 +52,7 @@ def chat(mode, folder, lag=0):
 
 @blocking_modes
 def test_few_evictions_wait_for_a_copy(mode, tmp_path):
-    ahead = chat(mode, tmp_path / "ahead", lag=5)
+    ahead = chat(mode, tmp_path / "ahead", lag=20)
     with mock.patch.object(HostTier, "blocks", False):
         assert ahead < chat(mode, tmp_path / "on demand") / 10
 
