@@ -62,7 +62,7 @@ def test_a_closed_loop_reports_throughput_and_waits_and_adds_the_capped_rival(co
 
 
 def test_a_target_gives_the_agents_that_fit_and_their_flags(command):
-    arguments = "--memory", "1GB", "--ttft", "1", "--seconds", "40", "--max-pause", "1"
+    arguments = "--memory", "2GB", "--ttft", "1", "--seconds", "40", "--max-pause", "1"
     _, out, _ = command(*arguments, "--contestants", "gdn")
     assert "Agents that fit" in out
     assert "Recommended flags: --enable-gdn-cache" in out

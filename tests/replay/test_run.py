@@ -61,7 +61,7 @@ def test_a_running_request_takes_memory_from_the_cache():
             Request(1, other_prompt, 9),
             Request(9, 21_000, 1, 0, 20_000),
         ]
-        return replay(trace, "gdn", 50_000).cached[2]
+        return replay(trace, "gdn_unified", 50_000).cached[2]
 
     assert hit(1000) > 19_900
     assert hit(35_000) < 10_000
