@@ -50,9 +50,9 @@ def chat(mode, folder, lag=0):
         return len(waits)
 
 
-@blocking_modes
-def test_few_evictions_wait_for_a_copy(mode, tmp_path):
-    ahead = chat(mode, tmp_path / "ahead", lag=20)
+@pytest.mark.parametrize(("mode", "lag"), [("unified", 20), ("storage", 5)])
+def test_few_evictions_wait_for_a_copy(mode, lag, tmp_path):
+    ahead = chat(mode, tmp_path / "ahead", lag)
     with mock.patch.object(HostTier, "blocks", False):
         assert ahead < chat(mode, tmp_path / "on demand") / 10
 
