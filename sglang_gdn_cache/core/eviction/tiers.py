@@ -17,7 +17,8 @@ from sglang_gdn_cache.core.slots import Node
 _TRANSFERS_PER_PREFILL = 64
 """How often a token's KV can cross the host link in the time that computing it takes.
 
-For contexts of 100,000 tokens, it is about 40 on one GPU and 150 on four.
+For contexts of 100,000 tokens, the replay's assumed costs give about 40, and its estimates for four
+B200s about 150. Neither is measured.
 """
 
 Victim = tuple[float, Checkpoint]
