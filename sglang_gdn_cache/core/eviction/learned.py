@@ -97,8 +97,7 @@ class Learned(Policy):
         return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
     def _kv_score(self, leaf: Checkpoint, score: float) -> float:
-        state = self.host_state_tokens if leaf.on_host else self._state_tokens
-        return score * (state + leaf.gain) / leaf.gain
+        return score * (self._state_price(leaf) + leaf.gain) / leaf.gain
 
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         claim = self._log.claim(request, checkpoint.depth, place)

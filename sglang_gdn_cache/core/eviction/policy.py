@@ -274,8 +274,10 @@ class Policy:
     def _density(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         """Tokens that a hit saves, for each token's worth of memory held."""
         gain = checkpoint.gain
-        state = self.host_state_tokens if checkpoint.on_host else self._state_tokens
-        return checkpoint.weight * gain / (state + (gain if is_leaf else 0))
+        return checkpoint.weight * gain / (self._state_price(checkpoint) + (gain if is_leaf else 0))
+
+    def _state_price(self, checkpoint: Checkpoint) -> float:
+        return self.host_state_tokens if checkpoint.on_host else self._state_tokens
 
     def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
         above = None if parent is None else self.checkpoints[parent]
@@ -368,12 +370,11 @@ def _joined(upper: bytes, lower: bytes) -> bytes:
 
 
 def _unrank(checkpoint: Checkpoint) -> None:
-    if checkpoint.rank is not None:
-        (ranking, entry), checkpoint.rank = checkpoint.rank, None
-        del ranking[bisect_left(ranking, entry)]
-    if checkpoint.kv_rank is not None:
-        (ranking, entry), checkpoint.kv_rank = checkpoint.kv_rank, None
-        del ranking[bisect_left(ranking, entry)]
+    for rank in checkpoint.rank, checkpoint.kv_rank:
+        if rank is not None:
+            ranking, entry = rank
+            del ranking[bisect_left(ranking, entry)]
+    checkpoint.rank = checkpoint.kv_rank = None
 
 
 class Lru(Policy):

@@ -38,20 +38,17 @@ def stocks_slots_per_request() -> int:
     ).slots_per_request()
 
 
-def _caches() -> bool:
-    args: Arguments = get_server_args()
-    return settings.enabled() and not settings.only_decodes(args.disaggregation_mode)
-
-
 @wraps(KVCacheConfigurator, "_calculate_mamba_ratio")
 @wraps(StateSlotStrategy, "slots_per_request")
 def slots_per_request(original: Callable[[object], int], sizer: object) -> int | Fraction:
     """Count one slot for a running request, and one for checkpoints unless the batch is sized."""
-    if isinstance(sizer, _Stocks) or not _caches():
+    if isinstance(sizer, _Stocks) or not settings.enabled():
+        return original(sizer)
+    args: Arguments = get_server_args()
+    if settings.only_decodes(args.disaggregation_mode):
         return original(sizer)
     if _slots_per_request is not None and isinstance(sizer, KVCacheConfigurator):
         return _slots_per_request
-    args: Arguments = get_server_args()
     return 2 if args.max_running_requests is None else 1
 
 
@@ -66,7 +63,8 @@ def divide_memory(
     global _slots_per_request
     args: Arguments = get_server_args()
     schedule, ranks = get_schedule(), sizer.attn_dp_size
-    if not (_caches() and split.names_no_size(args)) or schedule.max_mamba_cache_size is not None:
+    chooses = settings.caches(args.disaggregation_mode) and split.names_no_size(args)
+    if not chooses or schedule.max_mamba_cache_size is not None:
         return original(sizer, total_rest_memory)
 
     def kv_gib(sizes: Split) -> float:

@@ -47,7 +47,7 @@ def with_the_model(server_args: Arguments, previous: Step) -> None:
     if settings.enabled():
         modes.refuse(server_args)
     previous(server_args)
-    if _caches(server_args):
+    if settings.caches(server_args.disaggregation_mode):
         # Only now: on sm_100 a model's defaults read it, to choose attention kernels and pages.
         declare_resolution(server_args, "sglang-gdn-cache", **_STRATEGY)
 
@@ -57,7 +57,7 @@ def at_the_end(server_args: Arguments, previous: Step) -> None:
     if settings.enabled():
         modes.refuse(server_args)
         modes.warn(server_args)
-    if _caches(server_args):
+    if settings.caches(server_args.disaggregation_mode):
         limits.refuse(resolving_view(server_args))
 
 
@@ -76,10 +76,6 @@ def at_launch(server_args: Arguments) -> None:
     settings.set_enabled(ours)
     if ours:
         seams.install()
-
-
-def _caches(server_args: Arguments) -> bool:
-    return settings.enabled() and not settings.only_decodes(server_args.disaggregation_mode)
 
 
 def _required(args: Arguments) -> dict[str, object]:

@@ -144,6 +144,11 @@ def only_decodes(disaggregation_mode: str) -> bool:
     return disaggregation_mode == "decode"
 
 
+def caches(disaggregation_mode: str) -> bool:
+    """Whether this process belongs to a server whose scheduler runs our cache."""
+    return enabled() and not only_decodes(disaggregation_mode)
+
+
 def set_enabled(on: bool) -> None:
     if on:
         os.environ[ENABLED_VARIABLE] = "1"
