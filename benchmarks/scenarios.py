@@ -1,8 +1,9 @@
-"""Play eleven situations that users report as misses on stock's default, eager stock and ours.
+"""Play 19 situations that users report as misses on stock's default, eager stock and ours.
 
 The live CPU servers have 64 slots, and by default chunks of 2,048 tokens. Eager stock misses a chat
 that only appends, a rewritten tail that crosses a multiple of 64, a repeated prompt that ends on
-one, and the second user of a system prompt. Exits with 1 if ours misses any.
+one, and the second user of a system prompt. The last eight are those of `testbed/rewrites.py`.
+Exits with 1 if ours misses any.
 """
 
 import argparse
@@ -17,8 +18,10 @@ from sglang_gdn_cache.harness.command import positive, workspace
 from sglang_gdn_cache.harness.contestants import DEFAULT, EAGER, OURS
 from sglang_gdn_cache.harness.models import small_model
 from sglang_gdn_cache.harness.reference import Reference
+from testbed.rewrites import REWRITES
 from testbed.scenarios import CHUNK, SCENARIOS, SIZE, Outcome, Setting, play
 
+ALL = SCENARIOS | REWRITES
 Results = dict[str, dict[str, Outcome]]
 
 
@@ -32,8 +35,10 @@ def measure(setting: Setting) -> Results:
         for contestant in DEFAULT, EAGER, OURS:
             print(f"Starting {contestant.name}", file=sys.stderr)
             with contestant.server(model, *flags, log=folder / "server.log") as server:
-                names = tqdm(SCENARIOS, contestant.name, disable=None)
-                results[contestant.name] = {n: play(n, server, reference, setting) for n in names}
+                results[contestant.name] = {
+                    name: play(name, scenario, server, reference, setting)
+                    for name, scenario in tqdm(ALL.items(), contestant.name, disable=None)
+                }
     return results
 
 
@@ -45,7 +50,7 @@ def table(results: Results) -> str:
     rows = [
         [name, ", ".join(str(hit.at_least) for hit in results[OURS.name][name].hits)]
         + [cell(outcomes[name]) for outcomes in results.values()]
-        for name in SCENARIOS
+        for name in ALL
     ]
     columns = [outcomes.values() for outcomes in results.values()]
     rows += [

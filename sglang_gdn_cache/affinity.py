@@ -1,16 +1,16 @@
 """Which data-parallel rank has served a prompt's conversation.
 
-Each prompt leaves digests of its prefixes near its end, which name its rank. A later prompt follows
-the deepest digest that it shares, unless so many others have parted there that this is the end of a
-system prompt.
+Each prompt leaves landmarks near its end, which name its rank. A later prompt follows the deepest
+one that it passes, unless so many others have parted there that this is the end of a system prompt.
 """
 
 from array import array
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Mapping
 
 from msgspec import Struct
 
+from sglang_gdn_cache.core.landmarks import Landmarks
 from sglang_gdn_cache.core.prefix import Namespace, fingerprint
 from sglang_gdn_cache.core.reporting.reasons import INCIDENTAL_TOKENS
 
@@ -18,7 +18,7 @@ _BLOCK = 64
 _NOTED_BLOCKS = 64
 # A template may rewrite the opening of the reply that a prompt asks for.
 _REPLY_OPENING = 4
-# How many prompts follow a digest: at a prompt's end the next turn and its edits, elsewhere one.
+# How many prompts follow a landmark: at a prompt's end the next turn and its edits, elsewhere one.
 _FOLLOWERS_AT_AN_END, _FOLLOWERS = 3, 1
 _SPARE_REQUESTS = 8
 _RECENT_REQUESTS = 256
@@ -29,20 +29,18 @@ def is_overloaded(requests: int, idlest: int) -> bool:
     return requests >= 2 * idlest + _SPARE_REQUESTS
 
 
-class _Digest(Struct, gc=False):
+class _Holder(Struct, gc=False):
     rank: int
     is_end: bool = False
     followers: int = 0
-    offsets: int = 0
-    """At a block's start: a bit for each offset into the block at which there is a digest."""
 
 
 class Conversations:
-    """A table of at most `capacity` digests, which holds no tokens and forgets the oldest first."""
+    """The controller's own index of earlier prompts, since each scheduler has another process."""
 
     def __init__(self, tail_tokens: int, capacity: int = 1 << 18) -> None:
-        self._tail_tokens, self._capacity = tail_tokens, capacity
-        self.digests: OrderedDict[int, _Digest] = OrderedDict()
+        self._tail_tokens = tail_tokens
+        self.landmarks: Landmarks[_Holder] = Landmarks(capacity)
         self._recent: deque[int] = deque(maxlen=_RECENT_REQUESTS)
 
     def route(
@@ -58,45 +56,32 @@ class Conversations:
         return rank
 
     def _holder(self, prompt: "_Prompt") -> int | None:
-        depth, digest = next(self._digests_in(prompt), (0, None))
-        if digest is None or depth < INCIDENTAL_TOKENS:
+        passed = self.landmarks.passed(prompt.key, prompt.length, most=1)
+        if not passed or passed[0].depth < INCIDENTAL_TOKENS or (holder := passed[0].owner) is None:
             return None
-        if depth == prompt.length and digest.is_end:
-            return digest.rank  # The same prompt again.
-        digest.followers += 1
-        limit = _FOLLOWERS_AT_AN_END if digest.is_end else _FOLLOWERS
-        return digest.rank if digest.followers <= limit else None
-
-    def _digests_in(self, prompt: "_Prompt") -> Iterator[tuple[int, _Digest]]:
-        """Each known prefix of `prompt` with its depth, the deepest first."""
-        for start in reversed(prompt.starts):
-            if (block := self.digests.get(prompt.key(start))) is not None:
-                for depth in range(min(start + _BLOCK - 1, prompt.length), start, -1):
-                    is_noted = block.offsets >> depth - start & 1
-                    if is_noted and (digest := self.digests.get(prompt.key(depth))) is not None:
-                        yield depth, digest
-                yield start, block
+        if passed[0].depth == prompt.length and holder.is_end:
+            return holder.rank  # The same prompt again.
+        holder.followers += 1
+        limit = _FOLLOWERS_AT_AN_END if holder.is_end else _FOLLOWERS
+        return holder.rank if holder.followers <= limit else None
 
     def _note_prefixes(self, prompt: "_Prompt", rank: int) -> None:
         for start in prompt.starts[-_NOTED_BLOCKS:]:
-            self._note(prompt.key(start), rank)
+            self._note(prompt, start, rank)
         for back in self._tail_tokens, _REPLY_OPENING, 0:
-            depth = max(prompt.length - back, 0)
-            offset = depth % _BLOCK
             # After a short question, the tail begins inside the system prompt.
-            self._note(prompt.key(depth), rank).is_end |= back <= _REPLY_OPENING
-            self._note(prompt.key(depth - offset), rank).offsets |= 1 << offset
-        while len(self.digests) > self._capacity:
-            self.digests.popitem(last=False)
+            self._note(prompt, max(prompt.length - back, 0), rank).is_end |= back <= _REPLY_OPENING
 
-    def _note(self, key: int, rank: int) -> _Digest:
-        digest = self.digests.setdefault(key, _Digest(rank))
-        self.digests.move_to_end(key)
-        digest.rank = rank
-        return digest
+    def _note(self, prompt: "_Prompt", depth: int, rank: int) -> _Holder:
+        landmark = self.landmarks.note(prompt.key, depth)
+        holder = landmark.owner = landmark.owner or _Holder(rank)
+        holder.rank = rank
+        return holder
 
 
 class _Prompt:
+    """Names a prefix by all its tokens, or prompts of one length and ending would share a rank."""
+
     def __init__(self, tokens: array, namespace: Namespace) -> None:
         self._tokens, self._tenant, self.length = tokens, hash(namespace), len(tokens)
         self.starts = range(0, self.length + 1, _BLOCK)

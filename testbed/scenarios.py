@@ -34,6 +34,9 @@ class Setting:
     chunk: int = CHUNK
 
 
+Scenario = Callable[[Client, Setting], list[Hit]]
+
+
 def _floor(depth: int, step: int = _GRID) -> int:
     return depth // step * step
 
@@ -131,7 +134,7 @@ def edited_turn(client: Client, setting: Setting) -> list[Hit]:
     return [_hit(client, history[:shared] + client.tokens(300), shared - _TAIL)]
 
 
-SCENARIOS: dict[str, Callable[[Client, Setting], list[Hit]]] = {
+SCENARIOS: dict[str, Scenario] = {
     "Chat that only appends": appending_chat,
     "Template drops reasoning": dropped_reasoning,
     "Rewritten tail crosses a boundary": rewritten_boundary,
@@ -157,9 +160,11 @@ class Outcome:
         return deep_enough and self.worst_error <= TOLERANCE
 
 
-def play(name: str, server: Server, reference: Reference, setting: Setting) -> Outcome:
+def play(
+    name: str, scenario: Scenario, server: Server, reference: Reference, setting: Setting
+) -> Outcome:
     """Play one scenario on an empty cache, and judge all of its replies."""
     server.flush()
     client = Client(server, seed=name)
-    hits = SCENARIOS[name](client, setting)
+    hits = scenario(client, setting)
     return Outcome(hits, client.worst_error(reference))

@@ -68,7 +68,7 @@ def test_memory_is_bounded_and_a_conversation_in_use_outlives_the_rest():
     for turn in range(50):
         assert route(conversations, text(300 + 20 * turn, 0)) == 0
         route(conversations, text(1000, 1 + turn))
-        assert len(conversations.digests) <= 100
+        assert len(conversations.landmarks.by_name) <= 100
 
 
 @pytest.mark.parametrize("length", [0, 1, 64])

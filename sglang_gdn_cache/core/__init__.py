@@ -8,7 +8,7 @@ from sglang_gdn_cache.core.config import Config
 from sglang_gdn_cache.core.eviction.priorities import PLAIN_TTL
 from sglang_gdn_cache.core.manager import Manager
 from sglang_gdn_cache.core.overload.holds import Verdict
-from sglang_gdn_cache.core.placement.exact import Boundaries
+from sglang_gdn_cache.core.placement.boundaries import Boundaries
 from sglang_gdn_cache.core.plan import Copy, Plan, Row, Snapshot, VerifySlot
 from sglang_gdn_cache.core.ports import Block
 from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier

@@ -6,7 +6,7 @@ from sglang_gdn_cache.core.eviction.victims import Victims
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.ports import Host, Tree
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reporting.evidence import Evidence, signature_of
+from sglang_gdn_cache.core.reporting.evidence import Evidence
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
 from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Request, Save, Signature
@@ -88,13 +88,13 @@ class Catalog:
         if (entry := self.entries.get(node)) is not None:
             self._move(entry, slot)
         else:
-            self._enter(node, slot, save.signature or signature_of(request, depth))
+            self._enter(node, slot, save.signature or self._evidence.signature_of(request, depth))
             self._victims.added(request, node, depth, save.place)
 
     def fetched(self, request: Request, node: Node, depth: int) -> None:
         """Enter the state after the request's first `depth` tokens, which storage has fetched."""
         if node not in self.entries:
-            entry = self._enter(node, None, signature_of(request, depth))
+            entry = self._enter(node, None, self._evidence.signature_of(request, depth))
             self._victims.added(request, node, depth, Place.PROMPT)
             self._move(entry, None)
             entry.below = Tier.STORAGE

@@ -7,11 +7,13 @@ from sglang_gdn_cache.core.config import Config
 from sglang_gdn_cache.core.eviction import POLICIES
 from sglang_gdn_cache.core.eviction.ahead import VictimsAhead
 from sglang_gdn_cache.core.eviction.victims import Lacks, Victims
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.gate import Gate, capacity_of
 from sglang_gdn_cache.core.overload.holds import Holds, Verdict
 from sglang_gdn_cache.core.placement.admission import Admission
 from sglang_gdn_cache.core.placement.exact import Place, Placement
 from sglang_gdn_cache.core.placement.grid import GridPlacement
+from sglang_gdn_cache.core.placement.partings import Partings
 from sglang_gdn_cache.core.plan import Row
 from sglang_gdn_cache.core.ports import Allocator, Clock, Device, Events, Host, Tree
 from sglang_gdn_cache.core.reporting.evidence import Evidence
@@ -51,9 +53,10 @@ class Manager:
         self.stats = Stats()
         self.placement = (GridPlacement if config.cuts else Placement).of(config)
         self.repeats = None if in_reply is None else Repeats(in_reply)
-        self.gate = Gate(capacity_of(allocator, host), config.max_hold)
+        self.history = History()
+        self.gate = Gate(capacity_of(allocator, host), config.max_hold, self.history)
         self.holds = Holds(self.gate, clock, self.stats, config)
-        self.policy = POLICIES[config.eviction](allocator.state_tokens)
+        self.policy = POLICIES[config.eviction](allocator.state_tokens, self.history)
         self.policy.ranks_kv_apart = host is not None or not allocator.shares_memory
         self.policy.protects, self.policy.rations = self.gate.protects, self.gate.is_holding
         if host is not None:
@@ -127,6 +130,10 @@ class Manager:
         if up_to >= request.prefill_end:
             self.admission.leaders.pop(request, None)
         self.saves.publish(request, min(up_to, request.prefill_end))
+
+    def aborted(self, request: Request) -> None:
+        """Record that a running request is to end with the next result, although steps follow."""
+        self.steps.abort(request)
 
     def finished(self, request: Request, up_to: int, overran: bool = False) -> None:
         """Publish the first `up_to` tokens of a finished request, with its saves and last state.
@@ -258,14 +265,14 @@ class Manager:
     def _start_empty(self, steps_so_far: int) -> None:
         """Build the parts that a flush replaces. The others keep what they have learned."""
         tree, allocator, host, config = self._tree, self._allocator, self._host, self._config
-        stats, placement, evidence = self.stats, self.placement, Evidence()
+        stats, placement, evidence = self.stats, self.placement, Evidence(self.history)
         self._taken_version = None
         self.ledger = Ledger(allocator.give_back)
         choosing = tree, allocator, self.policy, placement.page
         self.victims = Victims(*choosing) if host is None else VictimsAhead(*choosing, host)
         self.catalog = Catalog(tree, self.ledger, self.victims, evidence, stats, host)
         self.reporter = Reporter(tree, self.catalog, placement, evidence, self.repeats, stats)
-        self.admission = Admission(placement, config.max_waits)
+        self.admission = Admission(placement, Partings(self.history, placement), config.max_waits)
         below = allocator, self._device, self.ledger, self.catalog
         self.saves = Saves(*below, self.victims, evidence, stats)
         self.steps = Steps(

@@ -171,6 +171,9 @@ class Allocator(Protocol):
 
     def has_room(self) -> bool: ...
 
+    def has_spare(self, slots: int) -> bool:
+        """Whether this many slots are free without a compaction, which waits for the device."""
+
     def take(self) -> SlotId | None:
         """A free slot, or else that of an evicted checkpoint. It never waits for the device."""
 

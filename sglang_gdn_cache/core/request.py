@@ -3,14 +3,18 @@
 import math
 import zlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from sglang_gdn_cache.core.landmarks import Landmark
 from sglang_gdn_cache.core.overload.contexts import Context
-from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Target
+from sglang_gdn_cache.core.placement.boundaries import Boundaries
+from sglang_gdn_cache.core.placement.exact import Place, Target
+from sglang_gdn_cache.core.placement.turns import Turn
 from sglang_gdn_cache.core.prefix import WINDOW, Namespace, Prefix, fingerprint, short_name
 from sglang_gdn_cache.core.reporting.reasons import Loss, Report
 from sglang_gdn_cache.core.slots import Node, Slot, SlotId
@@ -41,8 +45,7 @@ class Signature(Struct, frozen=True, gc=False):
     """What is needed to recognise a prefix once its tokens are gone. See `evidence.py`."""
 
     prefix: Prefix
-    shelf: int
-    ending: int
+    landmark: Landmark[Turn]
 
 
 class Endings(Struct, eq=False, gc=False):
@@ -88,8 +91,6 @@ class Request:
     """For each depth that a hint names, the seconds for which its checkpoint is wanted."""
     hints: tuple[int, ...] = ()
     """The keys of `ttls`, in rising order."""
-    logprobs_from: int | None = None
-    """Where the prompt's logprobs start. Nothing past that can be reused."""
     boundaries: Boundaries = field(default_factory=Boundaries)
     kv_matched: int = 0
     match_limit: int = 0
@@ -100,6 +101,18 @@ class Request:
     namespace: Namespace = field(default=(None, None), init=False)
     seed: int = field(default=zlib.crc32(repr((None, None)).encode()), init=False)
     """The namespace as a number, which keeps its fingerprints apart from those of others."""
+
+    # Its place among earlier prompts. See `history.py` and `placement/partings.py`.
+    trail: list[Landmark[Turn]] = field(default_factory=list)
+    trail_version: int = -1
+    landmarks: dict[int, Landmark[Turn]] = field(default_factory=dict)
+    """Those that the request has left, by depth."""
+    turn: Turn | None = None
+    continues: Turn | None = None
+    expected: Sequence[Target] = ()
+    """Where the next prompt may part, before this one's end."""
+    parts_at: int = 0
+    """How much of this prompt the next turn is expected to have, at the least."""
 
     # Its wait for another request's prefill.
     shared: int = 0
@@ -117,10 +130,12 @@ class Request:
     match_skipped: bool = False
 
     # What the eviction policy learned at its admission.
-    turn: int = 0
+    turns_before: int = 0
     """How many earlier requests this one continues."""
     resumed: int = 0
     """The depth at which the request would restore if nothing were ever evicted."""
+    paused: int = 0
+    """The ticks for which the prefix at that depth had waited, or 0 if there is none."""
     tick: int = 0
     endings: Endings = field(default_factory=Endings)
 
@@ -139,6 +154,7 @@ class Request:
     source: Slot | None = None
     """The pinned slot that `live` is to be restored from."""
     pending: list[Save] = field(default_factory=list)
+    is_aborted: bool = False
 
     report: Report | None = None
     _is_reported: bool = False
@@ -148,6 +164,7 @@ class Request:
         """Put the request in the namespace that these two name in the tree."""
         self.namespace = short_name(extra_key), short_name(salt)
         self.seed = zlib.crc32(repr(self.namespace).encode())
+        self.turn, self.trail_version, self.landmarks = None, -1, {}
 
     def report_json(self) -> dict[str, object]:
         """The `gdn_cache` object of the request's reply. The request must have been admitted."""
@@ -183,4 +200,5 @@ class Request:
 
     def fingerprint(self, depth: int) -> int:
         """Name a prefix by its depth and last tokens. A collision only blurs the statistics."""
-        return fingerprint(self.tokens, depth - WINDOW if depth > WINDOW else 0, depth, self.seed)
+        window = self.tokens[depth - WINDOW if depth > WINDOW else 0 : depth]
+        return depth << 32 | zlib.crc32(window, self.seed)

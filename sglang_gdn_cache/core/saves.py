@@ -7,11 +7,14 @@ from sglang_gdn_cache.core.eviction.victims import Victims
 from sglang_gdn_cache.core.placement.exact import Place, Target
 from sglang_gdn_cache.core.ports import Allocator, Device
 from sglang_gdn_cache.core.prefix import Prefix
-from sglang_gdn_cache.core.reporting.evidence import Evidence, signature_of
+from sglang_gdn_cache.core.reporting.evidence import Evidence
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
 from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Request, Save, Signature
 from sglang_gdn_cache.core.slots import Ledger, Role
+
+_SPARE_SLOTS = 5
+"""A rung is saved only while this many slots are free, so that its prompt's other saves get one."""
 
 
 @dataclass(eq=False)
@@ -41,8 +44,10 @@ class Saves:
         """Borrow a slot for the state at `target`, unless the save is to be skipped."""
         if target.depth > request.prompt_length and not request.saves_reply:
             return None
+        if target.place is Place.RUNG and not self.allocator.has_spare(_SPARE_SLOTS):
+            return None
         in_prompt = target.depth <= request.prefill_end
-        signature = signature_of(request, target.depth) if in_prompt else None
+        signature = self.evidence.signature_of(request, target.depth) if in_prompt else None
         if signature and (
             self.catalog.has(signature.prefix) or signature.prefix in self._under_way
         ):

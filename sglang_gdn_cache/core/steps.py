@@ -111,6 +111,11 @@ class Steps:
                 self.saves.stand_by(request, save)
         self.unprocessed.popleft()
 
+    def abort(self, request: Request) -> None:
+        """Plan each further decode of `request`, since one of them may run past its end."""
+        self._steady.settle(request)
+        request.is_aborted = True
+
     def finish(self, request: Request, depth: int, overran: bool) -> None:
         """Publish all that a request has saved, and its last state if that is at `depth`."""
         self._steady.settle(request)
@@ -122,6 +127,8 @@ class Steps:
         self.saves.publish(request, depth)
         if live is None or not live.warm:
             return  # Promoted by its last forward.
+        if request.is_aborted and request.saved == depth - 1:
+            return
         if not overran and live.depth == depth and depth % self.placement.page == 0:
             self.saves.promote_last_state(request, depth)
         else:
@@ -188,10 +195,24 @@ class Steps:
         depth = self.device.decode_depth(request)
         self._advance(step, request, depth - 1, depth)
         target = self.next_reply_save(request, depth - 1)
+        if request.is_aborted and self._runs_past_its_end(request, depth - 1):
+            target = Target(depth - 1, Place.REPLY)
         if target is not None and target.depth == depth - 1:
             self._copy(step, request, target)
             target = self.next_reply_save(request, depth)
+        if request.is_aborted:
+            return 1
         return None if target is None else target.depth + 1 - depth
+
+    def _runs_past_its_end(self, request: Request, depth: int) -> bool:
+        """Whether a decode from `depth` reads an aborted reply's last token, and can save first.
+
+        With overlap it does. A prompt that sends the reply back with nothing added must compute
+        that token, so it could not restore the state after it.
+        """
+        can_save = request.may_save and depth > request.prefill_end
+        is_last = self.device.known_depth(request) < depth
+        return can_save and is_last and depth % self.placement.page == 0
 
     def next_reply_save(self, request: Request, depth: int) -> Target | None:
         """The first save of a decoding request whose state is at `depth` or deeper."""

@@ -1,11 +1,14 @@
 """Random prompts, and the forwards that a placement makes of them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.placement.exact import Boundaries, Prompt, Saved
+from sglang_gdn_cache.core import Boundaries
+from sglang_gdn_cache.core.placement import habits
+from sglang_gdn_cache.core.placement.exact import Prompt, Saved
 
 quick = settings(derandomize=True, max_examples=200, deadline=None)
 PAGES = st.sampled_from([1, 2, 16, 64, 128, 256])
@@ -17,8 +20,16 @@ class Step(NamedTuple):
     saves: Saved
 
 
+def expecting(placement, prompt):
+    """The prompt with the partings that a new tenant's is expected to have."""
+    end = placement.prompt_end(prompt.length, prompt.boundaries)
+    found, _ = habits.expect(habits.INNATE, prompt.boundaries, prompt.length, prompt.restored, end)
+    return replace(prompt, expected=found)
+
+
 def prefill(placement, prompt, chunk=1 << 20):
     """The forwards of a prefill that is granted every save."""
+    prompt = expecting(placement, prompt)
     wanted, start, saved, steps = placement.targets(prompt), prompt.restored, prompt.restored, []
     while start < prompt.length:
         end = min(start + chunk, prompt.length)
@@ -52,7 +63,9 @@ def cases(draw, kind, hinted=True, starts=True):
         hints=tuple(sorted(draw(st.sets(st.integers(1, length), max_size=4 * hinted)))),
     )
     chunk = draw(st.sampled_from([256, 512, 768, 2048, 8192]))
-    return kind(page, tail_tokens=draw(st.sampled_from([16, 1, 100]))), prompt, chunk
+    placement = kind(page, tail_tokens=draw(st.sampled_from([16, 1, 100])))
+    matched = draw(st.sampled_from([0, prompt.shared]))
+    return placement, expecting(placement, replace(prompt, matched=matched)), chunk
 
 
 def before(placement, prompt, depth, saved):

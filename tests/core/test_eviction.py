@@ -4,6 +4,7 @@ from array import array
 import pytest
 
 from sglang_gdn_cache.core.eviction import POLICIES, reuse
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.placement.exact import Place
 from tests.core.world import record
 
@@ -25,7 +26,7 @@ def victim(policy, **options):
 
 
 def test_lru_evicts_the_checkpoint_used_longest_ago():
-    policy = POLICIES["lru"](STATE_TOKENS)
+    policy = POLICIES["lru"](STATE_TOKENS, History())
     for key in (1, 2, 3):
         save(policy, key, 500)
     policy.admit(visit(1, 600), hit=1)
@@ -34,14 +35,14 @@ def test_lru_evicts_the_checkpoint_used_longest_ago():
 
 @pytest.mark.parametrize("name", ["greedy-dual", "learned"])
 def test_a_checkpoint_that_saves_little_leaves_before_an_older_one_that_saves_much(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 9000)
     save(policy, 2, 100)
     assert victim(policy) == 2
 
 
 def test_greedy_dual_ages_out_a_checkpoint_that_is_never_used():
-    policy = POLICIES["greedy-dual"](STATE_TOKENS)
+    policy = POLICIES["greedy-dual"](STATE_TOKENS, History())
     save(policy, 1, 9000)
     for key in range(2, 8):
         save(policy, key, 500)
@@ -53,7 +54,7 @@ def test_greedy_dual_ages_out_a_checkpoint_that_is_never_used():
 
 @every_policy
 def test_a_shared_prefix_outlasts_its_branches(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 64)
     save(policy, 2, 9000, parent=1)
     save(policy, 3, 9000, parent=1)
@@ -64,7 +65,7 @@ def test_a_shared_prefix_outlasts_its_branches(name):
 
 @every_policy
 def test_gains_follow_the_nearest_checkpoint_above(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 1000)
     save(policy, 2, 600, below=[1])
     assert policy.checkpoints[1].gain == 400
@@ -74,14 +75,14 @@ def test_gains_follow_the_nearest_checkpoint_above(name):
 
 
 def test_a_fork_looks_only_at_the_checkpoints_that_open_like_it():
-    policy = POLICIES["lru"](STATE_TOKENS)
+    policy = POLICIES["lru"](STATE_TOKENS, History())
     for key in range(1, 1000):
         save(policy, key, 500)
     assert policy.maybe_below(visit(7, 300), 256, None) == [7]
 
 
 def test_a_fork_within_the_first_tokens_looks_at_no_more():
-    policy = POLICIES["lru"](STATE_TOKENS)
+    policy = POLICIES["lru"](STATE_TOKENS, History())
     for key in range(1, 1000):
         save(policy, key, 500)
     assert policy.maybe_below(visit(7, 300), 40, None) == [7]
@@ -89,7 +90,7 @@ def test_a_fork_within_the_first_tokens_looks_at_no_more():
 
 @every_policy
 def test_a_checkpoint_that_is_set_aside_is_not_proposed_until_it_is_reconsidered(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 500)
     save(policy, 2, 500)
     policy.set_aside(policy.checkpoints[1])
@@ -102,7 +103,7 @@ def test_a_checkpoint_that_is_set_aside_is_not_proposed_until_it_is_reconsidered
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
-    policy, rng, paths = POLICIES["lru"](STATE_TOKENS), random.Random(seed), {}
+    policy, rng, paths = POLICIES["lru"](STATE_TOKENS, History()), random.Random(seed), {}
 
     def above(path):
         keys = [key for key, other in paths.items() if path[: len(other)] == other != path]
@@ -124,7 +125,7 @@ def test_no_checkpoint_below_a_new_one_is_overlooked(seed):
 
 @every_policy
 def test_a_checkpoint_that_may_not_leave_is_proposed_again_later(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 500)
     save(policy, 2, 500)
     assert policy.cheapest(lambda checkpoint: checkpoint.key != 1)[1].key == 2
@@ -133,7 +134,7 @@ def test_a_checkpoint_that_may_not_leave_is_proposed_again_later(name):
 
 def hits_with_one_off_prompts(name, seed=0, flush_every=None):
     """Short prompts come back 60 requests later, and the long ones between them never do."""
-    policy, rng = POLICIES[name](STATE_TOKENS), random.Random(seed)
+    policy, rng = POLICIES[name](STATE_TOKENS, History()), random.Random(seed)
     due, hits, evicted = {}, 0, []
     for tick in range(1, 3000):
         if flush_every and not tick % flush_every:
@@ -168,7 +169,7 @@ def test_what_was_learned_survives_flushes():
 
 def test_a_parent_is_worth_more_once_it_stands_in_for_its_evicted_child():
     def parent_score(had_child):
-        policy = POLICIES["learned"](STATE_TOKENS)
+        policy = POLICIES["learned"](STATE_TOKENS, History())
         save(policy, 1, 5000)
         if had_child:
             save(policy, 2, 5100, parent=1, token=1)
@@ -180,7 +181,7 @@ def test_a_parent_is_worth_more_once_it_stands_in_for_its_evicted_child():
 
 def test_the_log_forgets_its_oldest_claims(monkeypatch):
     monkeypatch.setattr(reuse, "MAX_CLAIMS", 10)
-    log = reuse.ReuseLog(lambda claim: None)
+    log = reuse.ReuseLog(History(), lambda claim: None)
     for token in range(11):
         log.claim(visit(token, 300), 300, Place.REPLY)
     forgotten, remembered = visit(0, 400), visit(1, 400)
@@ -190,7 +191,7 @@ def test_the_log_forgets_its_oldest_claims(monkeypatch):
 
 
 def test_the_log_keeps_namespaces_apart():
-    log = reuse.ReuseLog(lambda claim: None)
+    log = reuse.ReuseLog(History(), lambda claim: None)
     log.claim(visit(7, 300), 300, Place.REPLY)
     other = visit(7, 400)
     other.enter(None, "salt")
@@ -199,7 +200,7 @@ def test_the_log_keeps_namespaces_apart():
 
 
 def test_a_checkpoint_that_a_later_turn_supersedes_leaves_first_with_nothing_learned():
-    policy = POLICIES["learned"](STATE_TOKENS)
+    policy = POLICIES["learned"](STATE_TOKENS, History())
     first, second = visit(1, 310), visit(1, 510)
     policy.add(1, first, 256, Place.PROMPT, None)
     policy.add(2, first, 310, Place.REPLY, 1)
@@ -212,7 +213,7 @@ def test_a_checkpoint_that_a_later_turn_supersedes_leaves_first_with_nothing_lea
 
 @every_policy
 def test_clearing_leaves_no_checkpoint_to_evict(name):
-    policy = POLICIES[name](STATE_TOKENS)
+    policy = POLICIES[name](STATE_TOKENS, History())
     save(policy, 1, 500)
     policy.clear()
     policy.admit(visit(1, 600), hit=0)
@@ -227,7 +228,7 @@ def turn(policy, key, tokens, parent=None, conversation=None):
 
 @pytest.mark.parametrize("on_host", [False, True])
 def test_a_pool_of_kv_gives_up_an_old_conversation_before_a_recent_ones_last_turn(on_host):
-    policy = POLICIES["learned"](20_000)
+    policy = POLICIES["learned"](20_000, History())
     policy.ranks_kv_apart = True
     turn(policy, 1, [1] * 9000)
     for _ in range(40):
@@ -244,7 +245,7 @@ def test_a_pool_of_kv_gives_up_an_old_conversation_before_a_recent_ones_last_tur
 
 @pytest.mark.parametrize(("named", "first_to_leave"), [(True, 2), (False, 1)])
 def test_a_prefix_that_a_named_conversation_has_left_goes_first(named, first_to_leave):
-    policy = POLICIES["learned"](STATE_TOKENS)
+    policy = POLICIES["learned"](STATE_TOKENS, History())
     for key, conversation in (1, 7), (2, 8), (3, 8):
         turn(policy, key, [key] * 9000, conversation=conversation if named else None)
     assert victim(policy) == first_to_leave

@@ -5,7 +5,8 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 
-from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Prompt
+from sglang_gdn_cache.core import Boundaries
+from sglang_gdn_cache.core.placement.exact import Place, Prompt
 from sglang_gdn_cache.core.placement.grid import GridPlacement
 from tests.core.prefills import before, cases, depths, prefill, quick, targets
 

@@ -4,6 +4,7 @@ from array import array
 import pytest
 
 from sglang_gdn_cache.core.eviction import POLICIES
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.contexts import Capacity
 from sglang_gdn_cache.core.overload.gate import Gate
 from sglang_gdn_cache.core.overload.pauses import Pauses
@@ -17,8 +18,8 @@ class Load:
     """Agent 0 runs on. The others take turns, each of which is prefilled at 1 ms a token."""
 
     def __init__(self, agents=4, room=4.9, returns=True, shared=0, capacity=None):
-        self.gate = Gate(capacity or Capacity(int(room * SIZE)), BOUND)
-        self.now, self._shared = 0.0, shared
+        self.gate = Gate(capacity or Capacity(int(room * SIZE)), BOUND, History())
+        self.now, self._shared, self.requests = 0.0, shared, {}
         self.long = self.start(0)
         for turn in range(10):
             names = [agent + 100 * turn * (not returns) for agent in range(1, agents)]
@@ -30,11 +31,13 @@ class Load:
 
     def arrive(self, name, size=SIZE, priority=0):
         tokens = array("q", [-1]) * self._shared + array("q", [name]) * (size - self._shared)
-        return self.gate.arrive(record(tokens, size, priority=priority), self.now)
+        request = record(tokens, size, priority=priority, parts_at=size - 16)
+        self.requests[self.gate.arrive(request, self.now)] = request
+        return request.context
 
     def start(self, name, hit=0):
         context = self.arrive(name)
-        self.gate.start(context, hit, self.now)
+        self.gate.start(self.requests[context], hit, self.now)
         self.now += (SIZE - hit) / 1000
         self.gate.prefilled(context, self.now)
         return context
@@ -153,7 +156,7 @@ def test_a_flush_frees_the_room_and_keeps_what_was_learned():
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_context_whose_room_is_kept_is_evicted_last(name):
-    load, policy = Load(), POLICIES[name](1000)
+    load, policy = Load(), POLICIES[name](1000, History())
     policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
     for key, owner, depth in [(1, load.contexts[0], 100), (2, None, SIZE)]:
         request = record(array("q", [key]) * depth, depth, context=owner)
@@ -166,7 +169,7 @@ def test_a_context_whose_room_is_kept_is_evicted_last(name):
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_room_that_is_promised_to_a_held_request_goes_before_any_kept_checkpoint(name):
-    load, policy = Load(), POLICIES[name](1000)
+    load, policy = Load(), POLICIES[name](1000, History())
     policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
     kept = record(array("q", [1]) * SIZE, SIZE, context=load.contexts[0])
     policy.add(1, record(kept.tokens, 10), 10, Place.CHUNK, None)
@@ -181,7 +184,7 @@ def test_room_that_is_promised_to_a_held_request_goes_before_any_kept_checkpoint
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_pool_of_slots_gives_up_a_superseded_checkpoint_before_a_promised_newest_one(name):
-    load, policy = Load(), POLICIES[name](1000)
+    load, policy = Load(), POLICIES[name](1000, History())
     policy.protects, policy.rations = load.gate.protects, load.gate.is_holding
     policy.ranks_kv_apart = True
     kept = record(array("q", [1]) * SIZE, SIZE, context=load.contexts[0])
@@ -223,7 +226,7 @@ def test_the_lease_follows_a_change_of_load():
 def test_a_few_thousand_tokens_are_not_held_beside_large_contexts_though_small_ones_run():
     load = Load()
     for name in range(20, 40):
-        load.gate.start(load.arrive(name, 100), 0, load.now)
+        load.gate.start(load.requests[load.arrive(name, 100)], 0, load.now)
     assert load.held(load.arrive(9), load.arrive(8, SIZE // 10)) == [True, False]
 
 
@@ -253,5 +256,5 @@ def test_a_retry_keeps_the_place_and_the_bound_of_the_request_that_it_repeats():
         load.gate.leave(waiting, load.now)
     assert load.held(later, retry) == [True, False]
     assert retry.arrived == first.arrived
-    load.gate.start(retry, 0, load.now)
+    load.gate.start(load.requests[retry], 0, load.now)
     assert load.arrive(9).arrived == load.now

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_gdn_cache.core.placement.exact import Boundaries, Place, Placement, Prompt
+from sglang_gdn_cache.core import Boundaries
+from sglang_gdn_cache.core.placement.exact import Place, Placement, Prompt
 from tests.core.prefills import PAGES, before, cases, depths, prefill, quick, targets
 
 

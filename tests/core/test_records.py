@@ -10,6 +10,7 @@ import pytest
 
 from sglang_gdn_cache.affinity import Conversations
 from sglang_gdn_cache.core.eviction import reuse
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.reporting.repeats import Repeats
 from sglang_gdn_cache.core.request import Match, Request
@@ -135,7 +136,7 @@ def test_memory_and_tracked_objects_stay_flat_over_a_million_requests():
 
 def test_a_claim_that_has_reached_the_last_age_is_in_no_queue(monkeypatch):
     monkeypatch.setattr(reuse, "AGES", (0, 4, 8))
-    log = reuse.ReuseLog(lambda holder: None)
+    log = reuse.ReuseLog(History(), lambda holder: None)
     for number in range(1000):
         request = record(array("q", [number]), 1)
         log.admit(request)

@@ -139,6 +139,9 @@ class World:
     def has_room(self):
         return bool(self.free)
 
+    def has_spare(self, slots):
+        return len(self.free) >= slots
+
     def take(self):
         self.core.evict(lambda: (False, not self.free))
         return self.free.pop() if self.free else None

@@ -2,8 +2,8 @@
 
 import pytest
 
+from sglang_gdn_cache.core import Boundaries
 from sglang_gdn_cache.core.eviction import priorities as favours
-from sglang_gdn_cache.core.placement.exact import Boundaries
 from tests.races.rig import open_rig, text
 
 POOL = {"max_mamba_cache_size": 16, "max_running_requests": 2, "max_total_tokens": 32768}

@@ -27,7 +27,7 @@ def register():
 
 
 def _spoil_books():
-    from sglang_gdn_cache.core.placement.exact import Boundaries
+    from sglang_gdn_cache.core import Boundaries
     from sglang_gdn_cache.engine.frontend.markers import Markers
     from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 

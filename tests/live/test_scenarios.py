@@ -1,6 +1,7 @@
 import pytest
 
 from sglang_gdn_cache.harness.contestants import OURS
+from testbed.rewrites import REWRITES
 from testbed.scenarios import SCENARIOS, Setting, play
 
 pytestmark = pytest.mark.live
@@ -22,8 +23,15 @@ AT_LEAST = {
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_scenario_hits_and_answers_rightly(server, reference, name):
-    outcome = play(name, server, reference, Setting())
+    outcome = play(name, SCENARIOS[name], server, reference, Setting())
     assert [hit.at_least for hit in outcome.hits] == AT_LEAST[name]
+    assert outcome.met, outcome
+
+
+@pytest.mark.parametrize("name", REWRITES)
+def test_the_rewrite_hits_and_answers_rightly(server, reference, name):
+    outcome = play(name, REWRITES[name], server, reference, Setting())
+    print(name, outcome)
     assert outcome.met, outcome
 
 
@@ -40,8 +48,8 @@ class TestOtherSizes:
         with OURS.server(model, "--page-size", page, "--chunked-prefill-size", chunk) as server:
             yield server, Setting(size, page, chunk)
 
-    @pytest.mark.parametrize("name", SCENARIOS)
+    @pytest.mark.parametrize("name", SCENARIOS | REWRITES)
     def test_the_scenario_hits_and_answers_rightly(self, sized, reference, name):
         server, setting = sized
-        outcome = play(name, server, reference, setting)
+        outcome = play(name, (SCENARIOS | REWRITES)[name], server, reference, setting)
         assert outcome.met, outcome

@@ -33,9 +33,10 @@ position's five likeliest tokens. A hit over the limit is scored on two more con
 median decides. The limit is three times the cold runs' spread, and at least the floor. A limit over
 four floors is "unstable", and does not pass. The default floor goes by the server's coarsest
 format: {", ".join(f"{name} {nats}" for name, nats in FLOORS.items())}.
-The built-in conversation takes about 90 requests, at most three at a time, of which four prefill a
-whole chunk. Some kinds may not be reached: "message" on Mamba2 layers, "reply" with speculation,
-and "decode" and "reply" with deterministic inference.
+The built-in conversation takes about 120 requests, at most three at a time, of which four prefill a
+whole chunk. Some kinds may not be reached: "rung" on a full cache and on KDA and Mamba2 layers,
+"message" on Mamba2 layers, "reply" with speculation, and "decode" and "reply" with deterministic
+inference.
 """
 
 

@@ -63,7 +63,14 @@ class Search:
 
     def in_plain_text(self) -> list[Outcome]:
         """The kinds that do not depend on a chat template."""
-        kinds = {Place.HINT: self._hint, Place.BRANCH: self._branch, Place.CHUNK: self._chunk}
+        kinds = {
+            Place.RUNG: self._rung,  # First, since it needs free slots.
+            Place.HINT: self._hint,
+            Place.BRANCH: self._branch,
+            Place.LEARNED: self._learned,
+            Place.PART: self._part,
+            Place.CHUNK: self._chunk,
+        }
         return _persist(kinds, lambda wanted: (kinds[place](fresh_salt()) for place in wanted))
 
     def in_chat(self, conversation: Conversation) -> list[Outcome]:
@@ -119,6 +126,25 @@ class Search:
             self._server.generate(shared + self._plain(self._depth, start), salt)
         return self._find(Place.BRANCH, shared, salt)
 
+    def _rung(self, salt: str) -> Outcome:
+        shared = self._plain(2 * self._depth)
+        for start in 0, _OFF_GRID:
+            self._server.generate(shared + self._plain(_OFF_GRID, start), salt)
+        return self._find(Place.RUNG, shared[: -self._page - _OFF_GRID], salt)
+
+    def _learned(self, salt: str) -> Outcome:
+        """Rewrite a prompt's ending once. The second prompt is then saved before its own."""
+        first = self._plain(self._depth)
+        second = first + self._plain(2 * self._depth, _OFF_GRID)
+        for kept in first, second:
+            self._server.generate(kept + self._plain(self._depth), salt)
+        return self._find(Place.LEARNED, second, salt, past=len(first))
+
+    def _part(self, salt: str) -> Outcome:
+        context = self._plain(self._depth)
+        self._server.score([Row(context, self._plain(_GRID), salt)])
+        return self._find(Place.PART, context, salt)
+
     def _chunk(self, salt: str) -> Outcome:
         chunk = self._server.info["chunked_prefill_size"] or 0
         if not 0 < chunk < self._longest - self._depth:
@@ -140,12 +166,12 @@ class Search:
         same = map(operator.eq, prompt[:-1], self._render(conversation, messages))
         return sum(itertools.takewhile(bool, same))
 
-    def _find(self, place: Place, tokens: Tokens, salt: str) -> Outcome:
-        """Score the deepest checkpoint in `tokens`, which can only be of this kind."""
+    def _find(self, place: Place, tokens: Tokens, salt: str, past: int = 0) -> Outcome:
+        """Score the deepest checkpoint in `tokens`. If it is `past` that depth, it is this kind."""
         found = self._probe(tokens, salt)
         return (
             self._score(place, tokens[: found.cached], salt)
-            if found.cached
+            if found.cached > past
             else _missed(place, found)
         )
 

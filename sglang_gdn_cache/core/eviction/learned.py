@@ -5,10 +5,12 @@ from itertools import islice
 
 from sglang_gdn_cache.core.eviction.policy import Checkpoint, Policy, Ranking
 from sglang_gdn_cache.core.eviction.reuse import Claim, ReuseLog
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.request import Request
 
-_MAX_CLAIMS = 4
+_MAX_CLAIMS = 16
+"""How many claims a checkpoint serves. Each question on a document leaves one or two."""
 _MAX_ON_HOST = 16
 """How many checkpoints on the host add to the worth of the leaf that they hang from."""
 
@@ -23,9 +25,9 @@ class Learned(Policy):
     after it, so their checkpoints wait in a queue of their own and leave it oldest first.
     """
 
-    def __init__(self, state_tokens: float) -> None:
-        super().__init__(state_tokens)
-        self._log = ReuseLog(self._claim_changed)
+    def __init__(self, state_tokens: float, history: History) -> None:
+        super().__init__(state_tokens, history)
+        self._log = ReuseLog(history, self._claim_changed)
         self._one_offs: Ranking = []
 
     def admit(self, request: Request, hit: int) -> None:
@@ -100,12 +102,20 @@ class Learned(Policy):
         return score * (self._state_price(leaf) + leaf.gain) / leaf.gain
 
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
-        claim = self._log.claim(request, checkpoint.depth, place)
-        if claim.holder is not None:
-            holder = self.checkpoints[claim.holder]
-            holder.claims = tuple(each for each in holder.claims if each is not claim)
-            self._rank(holder)
-        self._hold(checkpoint, (claim,))
+        """Give `checkpoint` its own claim, and those below it that the request has passed.
+
+        A prefix that was evicted and is computed again thus keeps its record of reuse.
+        """
+        claims = [self._log.claim(request, checkpoint.depth, place)]
+        for claim in self._log.passed(request, checkpoint.depth):
+            if claim.holder is None or self.checkpoints[claim.holder].depth < checkpoint.depth:
+                claims.append(claim)
+        for claim in claims:
+            if claim.holder is not None:
+                holder = self.checkpoints[claim.holder]
+                holder.claims = tuple([each for each in holder.claims if each is not claim])
+                self._rank(holder)
+        self._hold(checkpoint, tuple(claims))
 
     def _removed(self, checkpoint: Checkpoint) -> None:
         for claim in checkpoint.claims:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from sglang_gdn_cache.core.eviction.reuse import Claim
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.prefix import WINDOW
 from sglang_gdn_cache.core.request import Request
@@ -70,8 +71,11 @@ class Policy:
     to the one before. Every conversation would lose its last turn, and free next to no KV.
     """
 
-    def __init__(self, state_tokens: float) -> None:
-        """`state_tokens` is the KV that costs as much as one state."""
+    def __init__(self, state_tokens: float, history: History) -> None:
+        """`state_tokens` is the KV that costs as much as one state.
+
+        `history` is for a policy that learns from earlier prompts.
+        """
         self.checkpoints: dict[int, Checkpoint] = {}
         self.protects: Callable[[object], bool] = lambda owner: False
         self.rations: Callable[[], bool] = lambda: False

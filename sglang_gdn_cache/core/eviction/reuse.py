@@ -4,31 +4,30 @@ The record does not depend on what was kept, so evicting a kind of checkpoint ea
 that kind look useless. A *tick* is one admitted request.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 
 from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.request import Endings, Request
 
 MAX_CLAIMS = 1 << 16
 _MAX_CONVERSATIONS = 1 << 14
-_CELL, _BLOCK = 256, 4096
 # Claims are aged for this many ticks at once: where there is time, and in any case.
 _AGING_TICKS, _MOST_TICKS_BEHIND = 8, 16
 DROUGHT = 128
 """After this many answers in a row with no claim's first reuse, prompts are taken for one-offs."""
-_ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.DECODE, Place.REPLY)
+_ENDS_A_TURN = (Place.PROMPT, Place.MESSAGE, Place.LEARNED, Place.DECODE, Place.REPLY)
 
 
 class Claim(Struct, eq=False, gc=False):
     """A prefix at which a save was wanted."""
 
     name: int
-    cell: int
-    block: int
+    """That of its landmark."""
     depth: int
     place: Place
     turn: int
@@ -47,9 +46,9 @@ class Claim(Struct, eq=False, gc=False):
 
 
 class ReuseLog:
-    def __init__(self, on_change: Callable[[int], None]) -> None:
+    def __init__(self, history: History, on_change: Callable[[int], None]) -> None:
         """`on_change` is given the holder of each claim whose rate has changed."""
-        self._on_change = on_change
+        self._history, self._on_change = history, on_change
         self._survival = Survival()
         self._clock = self._aged = 0
         self.unreturned = 0
@@ -57,10 +56,6 @@ class ReuseLog:
         self._claims: OrderedDict[int, Claim] = OrderedDict()
         self._latest: OrderedDict[int, Endings] = OrderedDict()
         """The claims of the latest turn of each conversation that clients have named."""
-        # The depths worth a look-up, by the prefix at the round depth before them.
-        self._cells: dict[int, dict[int, int]] = {}
-        # The same at a coarser grain, so that a long prompt looks at few cells.
-        self._blocks: Counter[int] = Counter()
         # Claims reach each age in the order of their birth, so aging needs no scan.
         # The last age has no end, and so no queue.
         self._aging: list[deque[tuple[int, int, Claim]]] = [deque() for _ in AGES[1:]]
@@ -89,15 +84,22 @@ class ReuseLog:
         if self._clock - self._aged > _MOST_TICKS_BEHIND:
             self.age()
         request.tick = self._clock
-        if (claim := self._deepest(request)) is not None:
-            self._reuse(claim, request)
+        for landmark in self._history.trail(request):
+            if landmark.name in self._claims and landmark.depth < request.prompt_length:
+                self._reuse(self._claims[landmark.name], request)
+                break
         if request.conversation is not None:
             self._follow(hash((request.seed, request.conversation)), request.endings)
 
+    def passed(self, request: Request, depth: int) -> list[Claim]:
+        """The claims deeper than `depth` that `request` had passed at its admission."""
+        claims = self._claims
+        return [claims[at.name] for at in request.trail if at.depth > depth and at.name in claims]
+
     def _reuse(self, claim: Claim, request: Request) -> None:
-        request.resumed = claim.depth
+        request.resumed, request.paused = claim.depth, self._clock - claim.born + 1
         if claim.uses < 2 and claim.place in _ENDS_A_TURN:
-            request.turn = claim.turn + 1
+            request.turns_before = claim.turn + 1
         claim.cohort.leave(claim.age, reused=True)
         claim.uses += 1
         if claim.uses == 1:
@@ -114,7 +116,7 @@ class ReuseLog:
 
     def claim(self, request: Request, depth: int, place: Place) -> Claim:
         """The claim of this prefix. One that was never reused starts its wait again."""
-        name = request.fingerprint(depth)
+        name = self._history.at(request, depth).name
         claim = self._claims.get(name)
         if claim is not None and (claim.uses or claim.born >= request.tick):
             return claim
@@ -122,14 +124,7 @@ class ReuseLog:
         survival, is_one_off = self._survival, self.in_drought and place is Place.PROMPT
         cohort = survival.untaught if is_one_off else survival.cohort(_features(request, place))
         if claim is None:
-            cell = request.fingerprint(depth // _CELL * _CELL)
-            block = request.fingerprint(depth // _BLOCK * _BLOCK)
-            claim = self._claims[name] = Claim(
-                name, cell, block, depth, place, request.turn, cohort
-            )
-            depths = self._cells.setdefault(cell, {})
-            depths[depth] = depths.get(depth, 0) + 1
-            self._blocks[block] += 1
+            claim = self._claims[name] = Claim(name, depth, place, request.turns_before, cohort)
         else:
             claim.cohort.leave(claim.age, reused=False)
         if place in _ENDS_A_TURN:
@@ -137,22 +132,10 @@ class ReuseLog:
             request.endings.names += (name,)
         self._start(claim, cohort)
         if len(self._claims) > MAX_CLAIMS:
-            self.forget(next(iter(self._claims.values())))
+            self._forget(self._claims.popitem(last=False)[1])
         return claim
 
-    def forget(self, claim: Claim) -> None:
-        if self._claims.get(claim.name) is not claim:
-            return
-        del self._claims[claim.name]
-        depths = self._cells[claim.cell]
-        depths[claim.depth] -= 1
-        if not depths[claim.depth]:
-            del depths[claim.depth]
-        if not depths:
-            del self._cells[claim.cell]
-        self._blocks[claim.block] -= 1
-        if not self._blocks[claim.block]:
-            del self._blocks[claim.block]
+    def _forget(self, claim: Claim) -> None:
         claim.cohort.leave(claim.age, reused=False)
         claim.life, claim.age, claim.endings = 0, len(AGES) - 1, None
         if claim.holder is not None:
@@ -184,17 +167,6 @@ class ReuseLog:
         self._latest[conversation] = endings
         if len(self._latest) > _MAX_CONVERSATIONS:
             self._latest.popitem(last=False)
-
-    def _deepest(self, request: Request) -> Claim | None:
-        last = request.prompt_length - 1
-        for block in range(last // _BLOCK * _BLOCK, -1, -_BLOCK):
-            if request.fingerprint(block) not in self._blocks:
-                continue
-            for start in reversed(range(block, min(block + _BLOCK, last + 1), _CELL)):
-                for depth in sorted(self._cells.get(request.fingerprint(start), ()), reverse=True):
-                    if depth <= last and (claim := self._claims.get(request.fingerprint(depth))):
-                        return claim
-        return None
 
     def _start(self, claim: Claim, cohort: Cohort, is_superseded: bool = False) -> None:
         claim.cohort, claim.age, claim.born = cohort, 0, self._clock
@@ -230,4 +202,5 @@ def _octave(count: int, most: int) -> int:
 def _features(request: Request, place: Place) -> tuple[Hashable, ...]:
     """What sets a claim's cohort, from the coarsest to the finest."""
     new_tokens = request.prompt_length - request.resumed
-    return place, _octave(request.turn, 3), _octave(new_tokens >> 8, 8) // 2
+    turns, paused = _octave(request.turns_before, 3), _octave(request.paused, 12)
+    return place, turns, _octave(new_tokens >> 8, 8) // 2, (paused + 1) // 2

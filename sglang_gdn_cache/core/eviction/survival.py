@@ -18,6 +18,7 @@ _MEMORY = 4096
 _PRIOR = 0.05
 _PRIORS: dict[Hashable, float] = {
     Place.CHUNK: 0.01,
+    Place.RUNG: 0.01,
     Place.HINT: 0.25,
     "used": 0.1,
     "superseded": 0.002,

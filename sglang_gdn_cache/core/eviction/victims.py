@@ -18,7 +18,8 @@ Lacks = Callable[[], tuple[bool, bool]]
 
 _PRUNED_AHEAD = 4
 """The leaves with no state that each eviction takes from a memory that states share."""
-_GUESSES = (Place.SYSTEM, Place.MESSAGE, Place.CHUNK)
+_PRICE_DECAY = 0.98
+_GUESSES = (Place.SYSTEM, Place.MESSAGE, Place.PART, Place.RUNG, Place.CHUNK)
 _IN_REPLY = (Place.DECODE, Place.REPLY)
 
 
@@ -35,6 +36,8 @@ class Victims:
         self._stateless_below: dict[Node, Node] = {}
         self._has_filled = False
         """Whether a checkpoint has had to leave. Until then, no save is at another's expense."""
+        self._price = 0.0
+        """The highest score that has lately had to leave for lack of a slot."""
 
     def admitted(self, request: Request) -> None:
         hit = self._tree.node_of(request)
@@ -59,6 +62,8 @@ class Victims:
 
     def is_worth_a_slot(self, request: Request, place: Place, score: float) -> bool:
         """False if a save with this score is worth less than the checkpoint that it would evict."""
+        if place is Place.DECODE and self._is_too_cheap_to_stand_by(score):
+            return False
         if place in (Place.HINT, Place.REPLY) or self._allocator.has_room():
             return True
         if place is Place.PROMPT and self.policy.in_drought:
@@ -124,6 +129,8 @@ class Victims:
         if victim is None:
             return False
         score, named = victim
+        if lacks_slot:
+            self._price = score if score > self._price else self._price * _PRICE_DECAY
         if (checkpoint := self._priorities.in_place_of(named, may_leave)) is named:
             self.policy.evicting(score)
         if self._tree.children(checkpoint.key):
@@ -140,6 +147,14 @@ class Victims:
             self.policy.reconsider(parent)
         elif self._is_bare_leaf(parent):
             self._note_stateless(parent, above)
+
+    def _is_too_cheap_to_stand_by(self, score: float) -> bool:
+        """Whether a save in mid-reply would push out better ones, since it cannot be a victim.
+
+        A full unified memory often has room for a moment, after a long context has left.
+        """
+        allocator = self._allocator
+        return score < self._price / 2 and (allocator.shares_memory or not allocator.has_room())
 
     def _outranks_a_victim(self, score: float) -> bool:
         victim = self.policy.cheapest(self._may_leave)

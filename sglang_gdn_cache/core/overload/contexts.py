@@ -20,10 +20,10 @@ class Context(Struct, eq=False, gc=False):
     arrived: float
     priority: int = 0
     """Higher is more urgent."""
-    name: int | None = None
-    """The fingerprint by which the next turn is known. None for a short prompt."""
     returning: bool = False
     """Whether the request continues an earlier context."""
+    name: int | None = None
+    """From the request's admission on, the landmark by which the next turn is known, if any."""
     sample: bytes = b""
     """The namespace, then the last token of each block, as int64. Empty after a flush."""
     prompt: int = 0

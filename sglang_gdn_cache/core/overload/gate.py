@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections import OrderedDict
 
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.contexts import Capacity, Context
 from sglang_gdn_cache.core.overload.leases import Leases
 from sglang_gdn_cache.core.overload.stalls import Stalls
@@ -40,9 +41,9 @@ class Gate:
     in the queue's order. One that is let in will `start`, be `prefilled` and `leave`.
     """
 
-    def __init__(self, capacity: Capacity, max_hold: float) -> None:
+    def __init__(self, capacity: Capacity, max_hold: float, history: History) -> None:
         self._capacity, self._max_hold = capacity, max_hold
-        self._leases = Leases(capacity.grid)
+        self._leases = Leases(history)
         self._stalls = Stalls()
         self._running: dict[Context, None] = {}
         self._running_tokens = 0
@@ -76,10 +77,7 @@ class Gate:
         sample = (
             array("q", [request.seed]) + request.tokens[grid - 1 : request.prompt_length : grid]
         )
-        name = self._leases.name(request)
-        context = Context(
-            request.prompt_length, arrived, request.priority, name, previous is not None
-        )
+        context = Context(request.prompt_length, arrived, request.priority, previous is not None)
         context.sample = sample.tobytes()
         context.prompt = zlib.crc32(context.sample) ^ request.fingerprint(request.prompt_length)
         # A client that timed out sends its prompt again, perhaps after a pause of its own.
@@ -133,7 +131,10 @@ class Gate:
             and self._seen - owner.paused < self._lease_seconds[owner.returning]
         )
 
-    def start(self, context: Context, hit: int, now: float) -> None:
+    def start(self, request: Request, hit: int, now: float) -> None:
+        context = request.context
+        assert context is not None
+        context.name = self._leases.name(request)
         self._learn_from_return(context, lost=2 * hit < context.tokens)
         self._looked = self._looked and context not in self.held
         self._stop_waiting(context)

@@ -107,7 +107,7 @@ class Holds:
         """Record that `request` was admitted with `hit` tokens cached, and end its hold."""
         if request.context is not None:
             self._prefilling[request] = request.context
-            self._gate.start(request.context, hit, self._clock.now())
+            self._gate.start(request, hit, self._clock.now())
             self._end_hold(request, "started")
 
     def end_prefills(self, depth_of: Callable[[Request], int]) -> None:

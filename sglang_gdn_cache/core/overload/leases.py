@@ -3,13 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.contexts import Context
 from sglang_gdn_cache.core.overload.pauses import Pauses
+from sglang_gdn_cache.core.prefix import WINDOW
 from sglang_gdn_cache.core.request import Request
 
 MAX_PAUSED = 4096
-# The next turn may rewrite a prompt's end.
-_TAIL = 32
 _LEAST_REFIT_EVENTS = 8
 
 
@@ -19,15 +19,16 @@ class Leases:
     First requests and later turns are followed by different pauses, so their leases differ.
     """
 
-    def __init__(self, grid: int) -> None:
-        self._grid = grid
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._pauses = {False: Pauses(), True: Pauses()}
         self._paused: OrderedDict[int, Context] = OrderedDict()
         self._events = 0
 
     def name(self, request: Request) -> int | None:
-        depth = (request.prompt_length - _TAIL) // self._grid * self._grid
-        return request.fingerprint(depth) if depth > 0 else None
+        """The name of the landmark by which the next turn is known. A short prompt has none."""
+        depth = request.parts_at
+        return self._history.at(request, depth).name if depth >= WINDOW else None
 
     def pause(self, context: Context, now: float) -> None:
         if context.name is None:
@@ -42,9 +43,9 @@ class Leases:
 
     def resume(self, request: Request, arrived: float) -> Context | None:
         """End the pause of the context that `request` continues, cached or not, and return it."""
-        for depth in range(request.prompt_length // self._grid * self._grid, 0, -self._grid):
-            if (name := request.fingerprint(depth)) in self._paused:
-                return self._end(name, arrived, returned=True)
+        for landmark in self._history.trail(request):
+            if landmark.name in self._paused:
+                return self._end(landmark.name, arrived, returned=True)
         return None
 
     def is_paused(self, context: Context) -> bool:

@@ -1,24 +1,33 @@
 """Which requests wait for another's prefill, and which checkpoints a prefill is to leave."""
 
 from sglang_gdn_cache.core.placement.exact import Placement, Prompt, Target
+from sglang_gdn_cache.core.placement.partings import Partings
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.core.request import Phase, Request
 
 
 class Admission:
-    def __init__(self, placement: Placement, max_waits: int) -> None:
-        self._placement, self._max_waits = placement, max_waits
+    def __init__(self, placement: Placement, partings: Partings, max_waits: int) -> None:
+        self._placement, self._partings, self._max_waits = placement, partings, max_waits
         self.leaders: dict[Request, None] = {}
         """Requests whose prompt is not yet all published, oldest first."""
 
     def targets(self, request: Request, restored: int) -> list[Target]:
         """The checkpoints that `request` should leave, if it starts from depth `restored`."""
+        if request.turn is None:
+            self._partings.expect(request, restored)
         if not request.may_save:
             return []
-        shared = max(request.kv_matched, request.shared)
-        return self._placement.targets(
-            Prompt(request.prompt_length, restored, shared, request.boundaries, request.hints)
+        prompt = Prompt(
+            request.prompt_length,
+            restored,
+            max(request.kv_matched, request.shared),
+            request.boundaries,
+            request.hints,
+            request.expected,
+            request.kv_matched,
         )
+        return self._placement.targets(prompt)
 
     def cut(self, request: Request, start: int, end: int) -> int | None:
         """Where a forward of `request` over [start, end) should stop instead, if anywhere."""

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import ClassVar, NamedTuple, Self
 
 from sglang_gdn_cache.core.config import Config, Distances
+from sglang_gdn_cache.core.placement.boundaries import Boundaries
 
 
 class Place(StrEnum):
@@ -21,6 +22,9 @@ class Place(StrEnum):
     SYSTEM = "system"
     QUERY = "query"
     MESSAGE = "message"
+    LEARNED = "learned"
+    PART = "part"
+    RUNG = "rung"
     CHUNK = "chunk"
     DECODE = "decode"
     REPLY = "reply"
@@ -31,33 +35,16 @@ RANK = {place: rank for rank, place in enumerate(Place)}
 # The tokens that a checkpoint must save to be worth a slot: if a later prompt is expected to part
 # just there, and if that is only a guess.
 _LEAST_GAIN, _LEAST_GUESSED_GAIN = 16, 64
-_LONGEST_HEADER = 64
+_GUESSES = (Place.MESSAGE, Place.PART)
+_OPTIONAL = (Place.LEARNED, Place.PART, Place.RUNG)
+"""The places that are left out where another checkpoint lies just before them."""
+BY_CHANCE = 16
+"""How many tokens two prompts may have in common past the place at which they really part."""
+_RUNGS = (128, 384, 640, 1152, 2176)
+"""How far before its end a shared stretch that is computed again leaves checkpoints."""
+_SHORT_STRETCH = 256
 _BEHIND_STOCK = 16
 """How far short of stock SGLang's checkpoint for a prompt ours may fall."""
-
-
-@dataclass(frozen=True)
-class Boundaries:
-    """Depths at which a chat template starts a message."""
-
-    system_end: int | None = None
-    last_message: int | None = None
-    reply_start: int | None = None
-    """The start of the generation prompt."""
-    reply_header: int = 0
-    """How many tokens of the generation prompt the next turn will render as they are."""
-    query_end: int | None = None
-    """In a tool loop, where the next query will make the template rewrite the prompt."""
-
-
-@dataclass(frozen=True)
-class Prompt:
-    length: int
-    restored: int = 0
-    shared: int = 0
-    """How many leading tokens another request is known to have too."""
-    boundaries: Boundaries = Boundaries()
-    hints: tuple[int, ...] = ()
 
 
 class Target(NamedTuple):
@@ -66,6 +53,20 @@ class Target(NamedTuple):
     depth: int
     place: Place
     worth_a_forward: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    length: int
+    restored: int = 0
+    shared: int = 0
+    """How many leading tokens another request is known to have too."""
+    boundaries: Boundaries = Boundaries()  # noqa: RUF009 (it is frozen)
+    hints: tuple[int, ...] = ()
+    expected: Sequence[Target] = ()
+    """Where the next prompt may part, before this one's end. See `habits.py`."""
+    matched: int = 0
+    """How many leading tokens have been computed before."""
 
 
 class Saved(NamedTuple):
@@ -91,12 +92,20 @@ class Placement(Distances):
         """How far short of all that a prompt shares its restore may fall, and count as a hit."""
         return self.grid + max(self.tail_tokens, self.snapshot_interval // 2)
 
+    def prompt_end(self, length: int, boundaries: Boundaries) -> int:
+        """Where the next turn parts from a prompt that it does not rewrite."""
+        if (header_end := boundaries.header_end(length)) is None:
+            return length - self.tail_tokens
+        return min(header_end, length - 1)  # A prompt that is sent again computes its last token.
+
     def targets(self, prompt: Prompt) -> list[Target]:
         """The checkpoints that a prefill of `prompt` should leave, shallowest first."""
         targets: dict[int, Target] = {}
         for depth, place, least_gain in sorted(self._candidates(prompt), key=lambda c: RANK[c[1]]):
             depth = depth // self.page * self.page
-            if depth - prompt.restored >= least_gain:
+            if depth - prompt.restored >= least_gain and not (
+                place in _OPTIONAL and any(0 < depth - other < _LEAST_GAIN for other in targets)
+            ):
                 targets.setdefault(depth, Target(depth, place))
         # Stock saves each prompt at its last multiple of the grid, however little that gains.
         stocks = prompt.length // self.grid * self.grid
@@ -142,39 +151,23 @@ class Placement(Distances):
 
     def _candidates(self, prompt: Prompt) -> list[tuple[int, Place, int]]:
         """Each depth and place, with the tokens that it must gain over the restore."""
-        bounds = prompt.boundaries
-        end, end_gain = prompt.length - self.tail_tokens, _LEAST_GUESSED_GAIN
-        # A reply that the prompt has begun, for the model to go on with, is no generation prompt.
-        if bounds.reply_start is not None and prompt.length - bounds.reply_start < _LONGEST_HEADER:
-            # A prompt that is sent again computes its last token.
-            end = min(bounds.reply_start + bounds.reply_header, prompt.length - 1)
-            end_gain = _LEAST_GAIN
-        starts = [
-            (depth, place, _LEAST_GUESSED_GAIN if place is Place.MESSAGE else _LEAST_GAIN)
-            for depth, place in self._at_boundaries(bounds)
-            if depth is not None
-        ]
-        return [
-            *((hint, Place.HINT, 1) for hint in prompt.hints),
-            *self._branches(prompt, end, [depth for depth, *_ in starts]),
-            (end, Place.PROMPT, end_gain),
-            *starts,
-        ]
+        end = self.prompt_end(prompt.length, prompt.boundaries)
+        is_guessed = prompt.boundaries.header_end(prompt.length) is None
+        found = [(end, Place.PROMPT, _LEAST_GUESSED_GAIN if is_guessed else _LEAST_GAIN)]
+        found += [(hint, Place.HINT, 1) for hint in prompt.hints]
+        found += self._branches(prompt, end)
+        for depth, place, _ in prompt.expected:
+            found.append((depth, place, _LEAST_GUESSED_GAIN if place in _GUESSES else _LEAST_GAIN))
+        # Prompts that part ever earlier, as when a cursor moves up, can only be met halfway.
+        if prompt.matched - prompt.restored > _SHORT_STRETCH:
+            found += [(prompt.matched - back, Place.RUNG, _LEAST_GAIN) for back in _RUNGS]
+        return found
 
-    def _at_boundaries(self, bounds: Boundaries) -> list[tuple[int | None, Place]]:
-        return [
-            (bounds.system_end, Place.SYSTEM),
-            (bounds.query_end, Place.QUERY),
-            (bounds.last_message, Place.MESSAGE),
-        ]
-
-    def _branches(
-        self, prompt: Prompt, end: int, starts: list[int]
-    ) -> list[tuple[int, Place, int]]:
-        shared, before = prompt.shared, prompt.shared - _LEAST_GAIN
+    def _branches(self, prompt: Prompt, end: int) -> list[tuple[int, Place, int]]:
+        shared, before = prompt.shared, prompt.shared - BY_CHANCE
         if shared >= prompt.length - 1:
             return [(end, Place.BRANCH, _LEAST_GAIN)]
-        if near := [depth for depth in starts if before <= depth <= shared]:
+        if near := [depth for depth, *_ in prompt.expected if before <= depth <= shared]:
             return [(max(near), Place.BRANCH, _LEAST_GAIN)]
         # The last tokens of a match are often common by chance, and a third prompt parts sooner.
         sooner = [(before, Place.BRANCH, self.worthwhile_tokens)] if shared < end else []

@@ -16,7 +16,6 @@ class GridPlacement(Placement):
         wanted = [
             (depth // self.page * self.page, place)
             for depth, place in self._grid_candidates(prompt)
-            if depth is not None
         ]
         targets: list[Target] = []
         for depth, place in sorted(wanted, key=lambda w: (w[0], RANK[w[1]])):
@@ -26,7 +25,8 @@ class GridPlacement(Placement):
             if place is Place.HINT:
                 targets.append(Target(depth, place, True))
             elif self._cell(prompt, depth) > self._cell(prompt, previous):
-                gains = place is not Place.MESSAGE and depth - previous >= self.worthwhile_tokens
+                sure = max([prompt.restored, *(t.depth for t in targets if t.worth_a_forward)])
+                gains = place is not Place.MESSAGE and depth - sure >= self.worthwhile_tokens
                 targets.append(Target(depth, place, gains))
             elif targets and place is Place.PROMPT and not targets[-1].worth_a_forward:
                 # The earlier target now stands in for the prompt's end, and takes its place.
@@ -67,7 +67,7 @@ class GridPlacement(Placement):
         taken = [snapshot] if snapshot else []
         return Saved(taken, promotion or self._chunk_end(taken, end, saved, more))
 
-    def _grid_candidates(self, prompt: Prompt) -> list[tuple[int | None, Place]]:
+    def _grid_candidates(self, prompt: Prompt) -> list[tuple[int, Place]]:
         bounds = prompt.boundaries
         near_end = prompt.length - self.snapshot_interval
         tail = prompt.length - self.tail_tokens
@@ -77,14 +77,14 @@ class GridPlacement(Placement):
         tail = min([tail, *(hint for hint in prompt.hints if hint > near_end)])
         # The last tokens of a match are often common by chance, so a branch steps back.
         branch = prompt.shared // self.grid * self.grid
-        for start in (bounds.system_end, bounds.last_message):
-            if start is not None and branch < start <= prompt.shared:
+        for start, *_ in prompt.expected:
+            if branch < start <= prompt.shared:
                 branch = start
         return [
             *((hint, Place.HINT) for hint in prompt.hints if hint <= near_end),
             (min(branch, tail), Place.BRANCH),
             (tail, Place.PROMPT),
-            *self._at_boundaries(bounds),
+            *((depth, place) for depth, place, _ in prompt.expected),
         ]
 
     def _cell(self, prompt: Prompt, depth: int) -> int:

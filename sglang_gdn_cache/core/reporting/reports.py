@@ -75,7 +75,7 @@ class Reporter:
 
 def _is_capped(request: Request, kv_matched: int, reason: Reason, placement: Placement) -> bool:
     """Whether the match stopped where the logprobs start, and well short of the prompt's end."""
-    start = request.logprobs_from
+    start = request.boundaries.scored_from
     if start is None or start >= request.prompt_length - 1 or kv_matched + placement.page <= start:
         return False
     return reason is Reason.NEW_PROMPT or request.prompt_length - start >= placement.slack

@@ -48,6 +48,8 @@ class Exchange:
     """The hint that each placed mark became."""
     reports: dict[int, Json] = field(default_factory=dict)
     """The report of each choice, by its index."""
+    moved: str | None = None
+    """A sentence for the reports, on an instruction that SGLang has moved to the top."""
     reported: set[int] = field(default_factory=set)
     refusal: str | None = None
     accepted: bool = False

@@ -23,6 +23,8 @@ Message = tuple[str, str] | Json
 # A probe's contents. No template holds them, and trimming leaves them whole.
 _SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "ProbeS0", "ProbeQ1", "ProbeA2", "ProbeQ3"
 _REASONING, _RESULT = "ProbeR4", "ProbeT5"
+_MOST_SPECIALS = 256
+"""How many special tokens are listed from a prompt's end: about 25 steps of a tool loop."""
 
 
 class Tokenizer(Protocol):
@@ -56,13 +58,19 @@ class Markers:
 
     None unless the template keeps reasoning through a tool loop and drops it at the next query.
     """
+    special: NDArray[np.bool_] | None = field(default=None, kw_only=True, compare=False)
+    """Whether each id from `least_special` on is a special token's. The last is none."""
+    least_special: int = field(default=0, kw_only=True, compare=False)
 
     @classmethod
     def learn(cls, tokenizer: Tokenizer | None, override: str | None = None) -> Self:
-        """Read the markers off rendered probes. Without a usable template they find nothing.
+        """Read the markers off rendered probes. Without a usable template they find no message.
 
         `override` is the server's --chat-template. Only a Jinja file can be rendered here.
         """
+        bare = cls()
+        if tokenizer is not None and (ids := sorted(_special_ids(tokenizer))):
+            bare = cls(special=np.isin(range(ids[0], ids[-1] + 2), ids), least_special=ids[0])
         try:
             template = None
             if override and override.endswith(".jinja"):
@@ -70,20 +78,23 @@ class Markers:
             elif override:
                 logger.warning("Message boundaries follow the tokenizer, not %s.", override)
             probe = _Probe(tokenizer, template)
-            markers = cls(*probe.markers())
+            markers = cls(*probe.markers(), special=bare.special, least_special=bare.least_special)
             return replace(markers, reply_header=probe.reply_header(markers.assistant))
         # A template is a program of the model's, and may raise anything.
         except Exception as error:
             logger.warning("No checkpoints at message boundaries: %s", error)
-            return cls()
+            return bare
 
     def find(self, token_ids: "array[int]") -> Boundaries:
-        if not self.user or not token_ids:
+        if self.special is None or not token_ids:
             return Boundaries()
         ids = np.frombuffer(token_ids, dtype=np.int64)
-        starts = self._starts(ids)
-        if not len(starts):
-            return Boundaries()
+        depths = (ids >= self.least_special).nonzero()[0]
+        depths = depths[self.special.take(ids[depths] - self.least_special, mode="clip")]
+        latest = depths[: -_MOST_SPECIALS - 1 : -1]
+        specials = np.array((latest, ids[latest]), dtype=np.int32).tobytes("F")
+        if not self.user or not len(starts := depths[self._starts(ids[depths])]):
+            return Boundaries(specials=specials)
         messages = starts[:-1] if self._is_open_reply(ids[starts[-1] :]) else starts
         last = tuple(ids[starts[-1] :][: len(self.reply_header)].tolist())
         return Boundaries(
@@ -92,6 +103,7 @@ class Markers:
             last_message=int(messages[-1]) if len(messages) else None,
             reply_start=int(starts[-1]) if len(messages) < len(starts) else None,
             query_end=self._query_end(ids, messages),
+            specials=specials,
         )
 
     def in_reply(self, token_ids: "array[int]", depth: int) -> bool:
@@ -137,6 +149,10 @@ class Markers:
         return int(rest[0]) if len(rest) else None
 
 
+def _special_ids(tokenizer: Tokenizer) -> set[int]:
+    return set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
+
+
 def _begins(ids: NDArray[np.int64], opener: Tokens) -> bool:
     return tuple(ids[: len(opener)].tolist()) == opener
 
@@ -148,7 +164,7 @@ class _Probe:
         if tokenizer is None or not (template or getattr(tokenizer, "chat_template", None)):
             raise ValueError("the server has no tokenizer with a chat template")
         self._tokenizer, self._template = tokenizer, template
-        self._special = set(tokenizer.added_tokens_decoder) | set(tokenizer.all_special_ids)
+        self._special = _special_ids(tokenizer)
 
     def markers(self) -> tuple[Tokens, Tokens, Tokens, Tokens, Tokens | None]:
         chat = [("user", _QUESTION), ("assistant", _ANSWER), ("user", _FOLLOW_UP)]

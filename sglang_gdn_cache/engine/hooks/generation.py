@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncGenerator, Callable, Sized
 from typing import cast
@@ -14,8 +15,10 @@ from sglang_gdn_cache.engine.frontend import (
     Json,
     conversations,
     hints,
+    instructions,
     keys,
     marks,
+    parts,
     prompts,
     rendering,
     salts,
@@ -39,6 +42,7 @@ Outputs = AsyncGenerator[Json | list[Json], None]
 
 _OPENAI = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES)
 _OPEN_WITH_THEIR_FIRST_OUTPUT = (Api.CHAT, Api.COMPLETIONS)
+_CHAT_KEYS = {Api.CHAT: "messages", Api.MESSAGES: "messages", Api.RESPONSES: "input"}
 _affinity = keys.Affinity()
 
 
@@ -99,6 +103,8 @@ async def _generate(
             await _apply_marks(exchange, obj, request)
             if isinstance(obj.sampling_params, dict):  # A list is a batch of several conversations.
                 conversations.carry(request.headers, obj.sampling_params)
+            if key := _CHAT_KEYS.get(exchange.api):
+                _read_chat(exchange, key, manager, obj, request)
             if exchange.api is Api.RESPONSES:
                 routes.keep_for_retrieval(str(obj.rid), exchange)
             await exchange.accept()
@@ -111,6 +117,18 @@ async def _generate(
             if exchange and exchange.api in REPORTING:
                 _note_reports(exchange, output)
             yield output
+
+
+def _read_chat(
+    exchange: Exchange, key: str, manager: TokenizerManager, obj: GenerateReqInput, request: Request
+) -> None:
+    """Note what a chat's body shows of its prompt, and its tokens do not."""
+    if (tokenizer := manager.tokenizer) is not None:
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        parts.carry(exchange.body.get(key), encode, _sampling(obj))
+    app = request.app.state
+    if exchange.api is Api.RESPONSES and not app.openai_serving_responses.supports_inline_system:
+        exchange.moved = instructions.moved_in(exchange.body)
 
 
 async def _apply_salt(exchange: Exchange, obj: GenerateReqInput, request: Request) -> None:
@@ -154,7 +172,7 @@ async def _apply_marks(exchange: Exchange, obj: GenerateReqInput, request: Reque
 def _marks_of(exchange: Exchange, options: marks.Options) -> list[Mark]:
     if exchange.api is Api.MESSAGES:
         return marks.anthropic_marks(exchange.body, exchange.adjusted)
-    if key := {Api.CHAT: "messages", Api.RESPONSES: "input"}.get(exchange.api):
+    if key := _CHAT_KEYS.get(exchange.api):
         return marks.openai_marks(exchange.body, key, options, exchange.adjusted)
     return []
 
@@ -198,5 +216,5 @@ def _note_reports(exchange: Exchange, output: Json | list[Json]) -> None:
             if hints.depth_of(hint, info["prompt_tokens"]) is None:
                 marks.leave_out(mark.path, "it lies outside the prompt", exchange.adjusted)
                 del exchange.hints[mark]
-        sentences = exchange.adjusted.sentences
-        exchange.reports[index] = report | {"adjusted": sentences} if sentences else report
+        notes = {"adjusted": exchange.adjusted.sentences, "moved": exchange.moved}
+        exchange.reports[index] = report | {name: note for name, note in notes.items() if note}

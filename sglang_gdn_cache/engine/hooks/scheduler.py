@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sglang.srt.managers import schedule_batch
+from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
@@ -47,6 +48,15 @@ def run_batch(
     result = original(scheduler, batch, *args, **kwargs)
     cache.after_launch(batch)
     return result
+
+
+@wraps(Scheduler, "abort_request")
+def abort_request(original: Original, scheduler: Scheduler, recv_req: AbortReq) -> object:
+    """Tell the core of an abort before the next launch, which would run past the reply's end."""
+    outcome = original(scheduler, recv_req)
+    if isinstance(cache := scheduler.tree_cache, GdnRadixCache):
+        cache.after_abort()
+    return outcome
 
 
 @wraps(Scheduler, "process_batch_result")

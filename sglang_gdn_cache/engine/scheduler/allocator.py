@@ -63,12 +63,14 @@ class PoolAllocator:
         return slot
 
     def has_room(self) -> bool:
-        """Whether a slot is free without a compaction, which would wait for the device."""
-        if not self.shares_memory:
-            return self._slots.slots_fit(1)
-        fits = cast(ChainAllocator, self._pools).state_slots_fit_in_place(1)
-        self._lacked_room |= not fits
+        fits = self.has_spare(1)
+        self._lacked_room |= self.shares_memory and not fits
         return fits
+
+    def has_spare(self, slots: int) -> bool:
+        if self.shares_memory:
+            return cast(ChainAllocator, self._pools).state_slots_fit_in_place(slots)
+        return self._slots.slots_fit(slots)
 
     def rebalance(self, tokens: int) -> None:
         """Have unified memory compact, if saves lack room while much more than `tokens` lies idle.

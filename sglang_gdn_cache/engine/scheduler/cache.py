@@ -149,6 +149,11 @@ class GdnRadixCache(UnifiedRadixCache):
         else:
             self.manager.computed(request, up_to)
 
+    def after_abort(self) -> None:
+        for request, req in self.requests.running.items():
+            if req.to_finish is not None:
+                self.manager.aborted(request)
+
     @override
     def claim_kv_row(self, req: Req) -> bool:
         """Publish the saves of a request whose verify overran its end, which SGLang would skip."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
+from msgspec.structs import replace
 from sglang.srt.managers.req import Req
 from sglang.srt.runtime_context import get_exec, get_schedule, get_serving
 
-from sglang_gdn_cache.core import Request
-from sglang_gdn_cache.engine.frontend import conversations
+from sglang_gdn_cache.core import Boundaries, Request
+from sglang_gdn_cache.engine.frontend import conversations, parts
 from sglang_gdn_cache.engine.frontend.hints import ttls_of
 from sglang_gdn_cache.engine.frontend.markers import Markers
 from sglang_gdn_cache.engine.seams import uses
@@ -78,7 +79,6 @@ class Requests:
     def _describe(self, req: Req) -> Request:
         """Build a record. Only under its client's own salt may a report draw on other prompts."""
         length, sampling, ttls = len(req.origin_input_ids), req.sampling_params, ttls_of(req)
-        scores_prompt = req.return_logprob and req.logprob_start_len >= 0
         request = Request(
             req.rid,
             req.full_untruncated_fill_ids,
@@ -97,11 +97,20 @@ class Requests:
             and not get_exec().deterministic.enable_deterministic_inference,
             ttls=ttls,
             hints=tuple(sorted(ttls)),
-            logprobs_from=req.logprob_start_len if scores_prompt else None,
-            boundaries=self.markers.find(req.origin_input_ids),
+            boundaries=self._boundaries(req),
         )
         request.enter(req.extra_key, req.cache_salt)
         return request
+
+    def _boundaries(self, req: Req) -> Boundaries:
+        shown = self.markers.find(req.origin_input_ids)
+        if req.sampling_params.custom_params:
+            shown = replace(shown, parts=parts.starts_in(req, shown))
+        if req.multimodal_inputs is not None:
+            shown = replace(shown, media_end=parts.media_end(req, shown))
+        if req.return_logprob and req.logprob_start_len >= 0:
+            shown = replace(shown, scored_from=req.logprob_start_len)
+        return shown
 
 
 def _may_save(req: Req) -> bool:

@@ -2,8 +2,9 @@ import logging
 from array import array
 
 import pytest
+from msgspec.structs import replace
 
-from sglang_gdn_cache.core.placement.exact import Boundaries
+from sglang_gdn_cache.core import Boundaries
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.engine.frontend.markers import Markers
@@ -79,6 +80,10 @@ def ids(tokenizer, text):
     return array("q", tokenizer.encode(text, add_special_tokens=False))
 
 
+def messages_in(markers, tokens):
+    return replace(markers.find(tokens), specials=b"")
+
+
 def expected(tokenizer, text, question, reply, header=""):
     offsets = text.index(question), text.rindex(question), text.rindex(reply)
     depths = (len(ids(tokenizer, text[:offset])) for offset in offsets)
@@ -88,7 +93,7 @@ def expected(tokenizer, text, question, reply, header=""):
 @pytest.mark.parametrize("options", [{}, {"tools": [TOOL]}, {"enable_thinking": False}])
 def test_a_chatml_prompt_has_all_three_boundaries(chatml, markers, options):
     text = render(chatml, [SYSTEM, *CHAT], **options)
-    assert markers.find(ids(chatml, text)) == expected(
+    assert messages_in(markers, ids(chatml, text)) == expected(
         chatml, text, "<|im_start|>user", "<|im_start|>assistant", "\n"
     )
 
@@ -102,13 +107,17 @@ def test_markers_come_from_the_template_not_from_chatml(style):
     )
     markers = Markers.learn(tokenizer)
     text = render(tokenizer, [SYSTEM, *CHAT], tools=[TOOL])
-    assert markers.find(ids(tokenizer, text)) == expected(tokenizer, text, question, reply, header)
+    assert messages_in(markers, ids(tokenizer, text)) == expected(
+        tokenizer, text, question, reply, header
+    )
     assert markers.find(ids(tokenizer, render(tokenizer, CHAT))).system_end is None
 
 
 def test_a_prompt_that_opens_with_a_question_has_no_system_end(chatml, markers):
     text = render(chatml, CHAT[:1])
-    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, len(ids(chatml, text)) - 13, 11)
+    assert messages_in(markers, ids(chatml, text)) == Boundaries(
+        None, 0, len(ids(chatml, text)) - 13, 11
+    )
 
 
 def test_the_next_turn_parts_from_a_prompt_at_the_end_of_its_reply_header(chatml, markers):
@@ -126,12 +135,14 @@ def test_several_leading_system_messages_end_together(chatml, markers):
 @pytest.mark.parametrize("last", ["user\nB<|im_end|>\n", "user\nB", "assistant\nB<|im_end|>\n", ""])
 def test_without_a_generation_prompt_the_last_message_is_a_real_one(chatml, markers, last):
     found = markers.find(ids(chatml, f"<|im_start|>system\nA<|im_end|>\n<|im_start|>{last}"))
-    assert found == Boundaries(system_end=11, last_message=11, reply_start=None)
+    assert replace(found, specials=b"") == Boundaries(
+        system_end=11, last_message=11, reply_start=None
+    )
 
 
 def test_a_reply_that_the_client_has_begun_counts_as_the_generation_prompt(chatml, markers):
     text = "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\nThe answer is"
-    assert markers.find(ids(chatml, text)) == Boundaries(None, 0, 9, 11)
+    assert messages_in(markers, ids(chatml, text)) == Boundaries(None, 0, 9, 11)
 
 
 @pytest.mark.parametrize("tokens", [[], [5], list(range(1000))])
@@ -179,7 +190,7 @@ def test_a_template_without_a_system_role_still_gives_markers(chatml):
 def test_an_unusable_template_finds_nothing_and_says_so_once(chatml, template, caplog):
     with caplog.at_level(logging.WARNING):
         markers = Markers.learn(template and with_template(template))
-    assert markers.find(ids(chatml, render(chatml, [SYSTEM, *CHAT]))) == Boundaries()
+    assert messages_in(markers, ids(chatml, render(chatml, [SYSTEM, *CHAT]))) == Boundaries()
     assert caplog.text.count("No checkpoints at message boundaries") == 1
 
 
@@ -218,3 +229,15 @@ def test_a_depth_is_in_a_reply_from_its_opener_to_the_next_message(chatml, marke
         chatml.decode(tokens[inside[0] - 1 : inside[-1]])
         == "<|im_start|>assistant\nOne.<|im_end|>\n"
     )
+
+
+def test_the_latest_special_tokens_are_counted_from_the_end_by_their_kind(chatml, markers):
+    tokens = ids(chatml, render(chatml, [*CHAT, *step("a") * 40]))
+    tokens[1] = 1 << 40  # As SGLang pads an image.
+    result = chatml.convert_tokens_to_ids("<tool_response>")
+    depths = [depth for depth, token in enumerate(tokens) if token == result][::-1]
+    listed = markers.find(tokens).listed(len(tokens))
+    assert [listed.get((result, count)) for count in (0, 1, 24, 39)] == [
+        *(depths[count] for count in (0, 1, 24)),
+        None,
+    ]
