@@ -93,13 +93,11 @@ class Learned(Policy):
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         claims = checkpoint.claims
         if is_leaf and checkpoint.children:
-            claims = tuple(
-                claim for each in _with_host_subtree(checkpoint) for claim in each.claims
-            )
+            claims = sum([each.claims for each in _with_host_subtree(checkpoint)], ())
         return self._log.rate(*claims) * self._density(checkpoint, is_leaf)
 
     def _kv_score(self, leaf: Checkpoint, score: float) -> float:
-        return score * (self._state_price(leaf) + leaf.gain) / leaf.gain
+        return score * leaf.weight / self._density(leaf, is_leaf=True)
 
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         """Give `checkpoint` its own claim, and those below it that the request has passed.

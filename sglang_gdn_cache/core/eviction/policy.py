@@ -278,10 +278,8 @@ class Policy:
     def _density(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         """Tokens that a hit saves, for each token's worth of memory held."""
         gain = checkpoint.gain
-        return checkpoint.weight * gain / (self._state_price(checkpoint) + (gain if is_leaf else 0))
-
-    def _state_price(self, checkpoint: Checkpoint) -> float:
-        return self.host_state_tokens if checkpoint.on_host else self._state_tokens
+        state = self.host_state_tokens if checkpoint.on_host else self._state_tokens
+        return checkpoint.weight * gain / (state + (gain if is_leaf else 0))
 
     def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
         above = None if parent is None else self.checkpoints[parent]

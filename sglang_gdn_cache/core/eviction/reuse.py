@@ -122,7 +122,7 @@ class ReuseLog:
             return claim
         # One-offs would teach that nothing is worth keeping, and the next chats would miss.
         survival, is_one_off = self._survival, self.in_drought and place is Place.PROMPT
-        cohort = survival.untaught if is_one_off else survival.cohort(_features(request, place))
+        cohort = survival.untaught if is_one_off else survival.cohort(*_features(request, place))
         if claim is None:
             claim = self._claims[name] = Claim(name, depth, place, request.turns_before, cohort)
         else:
@@ -183,13 +183,14 @@ class ReuseLog:
         if self._clock - self._aged < _AGING_TICKS:
             return
         self._aged = self._clock
+        last = len(self._aging)
         for age, queue in enumerate(self._aging):
             while queue and queue[0][0] + AGES[age + 1] <= self._clock:
                 entry = _, life, claim = queue.popleft()
                 if life == claim.life:
                     claim.cohort.survive(age)
                     claim.age = age + 1
-                    if claim.age < len(self._aging):
+                    if claim.age < last:
                         self._aging[claim.age].append(entry)
                     if claim.holder is not None:
                         self._on_change(claim.holder)
@@ -199,8 +200,8 @@ def _octave(count: int, most: int) -> int:
     return min(count.bit_length(), most)
 
 
-def _features(request: Request, place: Place) -> tuple[Hashable, ...]:
-    """What sets a claim's cohort, from the coarsest to the finest."""
+def _features(request: Request, place: Place) -> tuple[tuple[Hashable, ...], tuple[int, ...]]:
+    """The kind of a new claim, and its traits: the request's new tokens and its last pause."""
     new_tokens = request.prompt_length - request.resumed
-    turns, paused = _octave(request.turns_before, 3), _octave(request.paused, 12)
-    return place, turns, _octave(new_tokens >> 8, 8) // 2, (paused + 1) // 2
+    traits = _octave(new_tokens >> 8, 8) // 2, (_octave(request.paused, 12) + 1) // 2
+    return (place, _octave(request.turns_before, 3)), traits

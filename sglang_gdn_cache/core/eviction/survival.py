@@ -1,7 +1,9 @@
 """The chance of reuse by age, counted for each kind of claim."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import repeat
+from operator import mul, truediv
 
 from sglang_gdn_cache.core.placement.exact import Place
 
@@ -14,6 +16,7 @@ _TRUST = 4.0
 _TRUST_AGE = 32.0
 # Counts are scaled down to this many, so that old traffic fades.
 _MEMORY = 4096
+_MOST_HAZARD = 0.9
 # The chance of reuse at each age before any is seen. Ages widen, so this alone ranks by recency.
 _PRIOR = 0.05
 _PRIORS: dict[Hashable, float] = {
@@ -27,12 +30,17 @@ _PRIORS: dict[Hashable, float] = {
 
 
 class Cohort:
-    """Claims that look alike. Each of its counts is also its parent's."""
+    """Claims that look alike. Each of its counts is also its parent's.
 
-    def __init__(self, parent: "Cohort | None", prior: float) -> None:
-        self.parent = parent
-        self.prior = prior
-        self.line: list[Cohort] = [self, *(parent.line if parent else ())]
+    One with `factors` has no counts of its own, which would be too few. Each factor is the part of
+    the parent that has one of its traits, and moves the parent's chances independently.
+    """
+
+    def __init__(
+        self, parent: "Cohort | None", prior: float, factors: "Sequence[Cohort]" = ()
+    ) -> None:
+        self.parent, self.prior, self.factors = parent, prior, factors
+        self.line: list[Cohort] = [*(factors or [self]), *(parent.line if parent else ())]
         self.reused = [0.0] * len(AGES)
         self.passed = [0.0] * len(AGES)
         self.waiting = [0] * len(AGES)
@@ -71,11 +79,14 @@ class Survival:
             for cohort in self._cohorts.values():
                 cohort.rates = {}
 
-    def cohort(self, features: tuple[Hashable, ...]) -> Cohort:
-        if (cohort := self._cohorts.get(features)) is None:
-            parent = self.cohort(features[:-1]) if len(features) > 1 else None
-            cohort = self._cohorts[features] = Cohort(parent, _PRIORS.get(features[0], _PRIOR))
-        return cohort
+    def cohort(self, kind: tuple[Hashable, ...], traits: tuple[int, ...] = ()) -> Cohort:
+        """The cohort of a `kind`, which runs from the coarsest feature to the finest."""
+        if (kind, traits) not in self._cohorts:
+            factors = [self.cohort((*kind, trait)) for trait in enumerate(traits)]
+            above = kind if traits else kind[:-1]
+            parent = self.cohort(above) if above else None
+            self._cohorts[kind, traits] = Cohort(parent, _PRIORS.get(kind[0], _PRIOR), factors)
+        return self._cohorts[kind, traits]
 
     def rate(self, cohort: Cohort, age: int) -> float:
         """Reuses per tick held, if a claim of this age is kept for the best length of time."""
@@ -92,14 +103,23 @@ class Survival:
 
     def chance(self, cohort: Cohort, age: int) -> float:
         """The probability that a claim of this age is ever reused."""
-        return 1 - math.prod(1 - hazard for hazard in self._fit(cohort)[age:])
+        return 1 - math.prod([1 - hazard for hazard in self._fit(cohort)[age:]])
 
     def _fit(self, cohort: Cohort) -> list[float]:
         """The chance of a reuse at each age, for a claim that has reached it."""
-        epoch = self._ticks // _REFIT_TICKS
-        if cohort.fitted == epoch:
-            return cohort.hazards
-        cohort.fitted = epoch
+        if cohort.fitted != (epoch := self._ticks // _REFIT_TICKS):
+            cohort.fitted = epoch
+            cohort.hazards = self._combined(cohort) if cohort.factors else self._counted(cohort)
+        return cohort.hazards
+
+    def _combined(self, cohort: Cohort) -> list[float]:
+        assert cohort.parent is not None
+        hazards = usual = self._fit(cohort.parent)
+        for factor in cohort.factors:
+            hazards = list(map(mul, hazards, map(truediv, self._fit(factor), usual)))
+        return list(map(min, hazards, repeat(_MOST_HAZARD)))
+
+    def _counted(self, cohort: Cohort) -> list[float]:
         for age, (reused, passed) in enumerate(zip(cohort.reused, cohort.passed, strict=True)):
             if reused + passed > _MEMORY:
                 keep = _MEMORY / (reused + passed)
@@ -112,14 +132,13 @@ class Survival:
         ]
         if cohort.parent:
             shape = self._fit(cohort.parent)
-            expected = sum(hazard * count for hazard, count in zip(shape, trials, strict=True))
+            expected = sum(map(mul, shape, trials))
             scale = (sum(cohort.reused) + _TRUST) / (expected + _TRUST)
-            priors = [min(hazard * scale, 0.9) for hazard in shape]
+            priors = list(map(min, map(mul, shape, repeat(scale)), repeat(_MOST_HAZARD)))
             trust = _TRUST_AGE
         else:
             priors, trust = [cohort.prior] * len(AGES), 0.5
-        cohort.hazards = [
+        return [
             (reused + trust) / (count + trust / prior)
             for reused, count, prior in zip(cohort.reused, trials, priors, strict=True)
         ]
-        return cohort.hazards
