@@ -9,7 +9,7 @@ from sglang_gdn_cache.core.placement.turns import Turn
 from sglang_gdn_cache.core.request import Request
 
 MAX_LANDMARKS = 1 << 17
-_TRAIL = 8
+TRAIL = 8
 """How many landmarks a request looks back. That is more than one turn leaves near its end."""
 
 
@@ -24,7 +24,7 @@ class History(Landmarks[Turn]):
         """The deepest landmarks in the prompt of `request`, the deepest first."""
         if request.trail_version != self._version:
             request.trail_version = self._version
-            request.trail = self.passed(request.fingerprint, request.prompt_length, _TRAIL)
+            request.trail = self.passed(request.fingerprint, request.prompt_length, TRAIL)
         return request.trail
 
     def at(self, request: Request, depth: int) -> Landmark[Turn]:

@@ -62,7 +62,10 @@ class Landmarks(Generic[Owner]):
             self._count(self.by_name.popitem(last=False)[1], -1)
 
     def passed(self, name_of: NameOf, length: int, most: int) -> list[Landmark[Owner]]:
-        """The deepest landmarks within a prompt's first `length` tokens, the deepest first."""
+        """The deepest landmarks within a prompt's first `length` tokens, the deepest first.
+
+        The search ends once `most` of them have an owner.
+        """
         found: list[Landmark[Owner]] = []
         for start in range(length - length % _BLOCK, -1, -_BLOCK):
             if (block := name_of(start)) not in self._cells_in:
@@ -73,8 +76,8 @@ class Landmarks(Generic[Owner]):
                 for depth in sorted(self._depths_in[cell], reverse=True):
                     if depth <= length and (name := name_of(depth)) in self.by_name:
                         self.by_name.move_to_end(name)
-                        found += (self.by_name[name],)
-                        if not (most := most - 1):
+                        found += (landmark := self.by_name[name],)
+                        if landmark.owner is not None and not (most := most - 1):
                             return found
         return found
 

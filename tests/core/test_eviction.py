@@ -249,3 +249,45 @@ def test_a_prefix_that_a_named_conversation_has_left_goes_first(named, first_to_
     for key, conversation in (1, 7), (2, 8), (3, 8):
         turn(policy, key, [key] * 9000, conversation=conversation if named else None)
     assert victim(policy) == first_to_leave
+
+
+def test_a_document_that_is_computed_again_keeps_its_record_of_reuse():
+    def score(visits):
+        policy = POLICIES["learned"](STATE_TOKENS, History())
+        turn(policy, 1, [1] * 5000)
+        policy.remove(1)
+        for question in range(visits):
+            policy.admit(record(array("q", [1] * 5000 + [question + 2] * 50)), None)
+        request = visit(1 if visits else 2, 5050)
+        policy.admit(request, None)
+        policy.add(2, request, 4096, Place.CHUNK, None)
+        return policy.cheapest(lambda checkpoint: True)[0]
+
+    assert score(visits=3) > 5 * score(visits=0)
+
+
+def test_a_document_is_worth_the_claims_of_all_its_questions():
+    def score(questions):
+        policy = POLICIES["learned"](STATE_TOKENS, History())
+        turn(policy, 0, [1] * 5000)
+        for key in range(1, questions + 1):
+            policy.add(key, record(array("q", [1] * 5000 + [key + 1] * 99)), 5080, Place.PROMPT, 0)
+            policy.remove(key)
+        return policy.cheapest(lambda checkpoint: True)[0]
+
+    assert score(12) > 1.5 * score(6)
+
+
+def test_a_conversation_that_came_back_quickly_is_expected_to_again():
+    """Half of the conversations pause for 3 requests and half for 200, alike in all else."""
+    log, rng, due, rates = reuse.ReuseLog(History(), lambda holder: None), random.Random(0), {}, {}
+    for tick in range(3000):
+        token, length, pause = due.pop(tick, (tick, 100, rng.choice([3, 200])))
+        log.admit(request := visit(token, length))
+        claim = log.claim(request, length - 1, Place.PROMPT)
+        if length == 300:
+            rates[pause] = log.rate(claim)
+        if length < 500:
+            free = next(at for at in range(tick + pause, 9999) if at not in due)
+            due[free] = token, length + 100, pause
+    assert rates[3] > 5 * rates[200]

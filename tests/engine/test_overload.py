@@ -190,4 +190,4 @@ def test_a_flush_keeps_what_the_policy_has_learned():
         first = rig.ask(text(300), new_tokens=4)
         assert rig.flush()
         second = rig.ask(rig.next_turn(first))
-        assert (second.cached_tokens, second.gdn.turn) == (0, 1)
+        assert (second.cached_tokens, second.gdn.turns_before) == (0, 1)

@@ -1,7 +1,16 @@
-import pytest
+import base64
+import io
+import random
 
+import openai
+import pytest
+from PIL import Image
+
+from sglang_gdn_cache.cpu.model import build_model
+from sglang_gdn_cache.harness.client import Client, cached
 from sglang_gdn_cache.harness.contestants import OURS
-from testbed.rewrites import REWRITES
+from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
+from testbed.rewrites import REWRITES, render, said, words
 from testbed.scenarios import SCENARIOS, Setting, play
 
 pytestmark = pytest.mark.live
@@ -31,8 +40,66 @@ def test_the_scenario_hits_and_answers_rightly(server, reference, name):
 @pytest.mark.parametrize("name", REWRITES)
 def test_the_rewrite_hits_and_answers_rightly(server, reference, name):
     outcome = play(name, REWRITES[name], server, reference, Setting())
-    print(name, outcome)
     assert outcome.met, outcome
+
+
+def text_parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def complete(server, chat):
+    body = {"model": "default", "messages": chat, "max_tokens": 1}
+    return server.post("/v1/chat/completions", body).json()["choices"][0]["gdn_cache"]
+
+
+def test_two_questions_that_are_parts_of_one_message_share_the_document(server):
+    server.flush()
+    client = Client(server)
+    document = words(client, Setting(), 500)
+    for length in 90, 300:
+        chat = [said("user", text_parts(document, words(client, Setting(), length)))]
+        report = complete(server, chat)
+    assert report["restored"] == len("_user_") + 500 - 1
+
+
+def test_a_last_part_of_any_length_that_is_not_kept_is_learned(server):
+    server.flush()
+    client, chat, lost = Client(server), [], []
+    for length in 700, 40, 300, 900, 100:
+        question, note = (words(client, Setting(), count) for count in (900 - length // 2, length))
+        report = complete(server, [*chat, said("user", text_parts(question, note))])
+        lost.append(report["kv_matched"] - report["restored"])
+        chat += said("user", question), said("assistant", "Yes.")
+    assert max(lost) <= 2
+
+
+def test_a_report_names_a_developer_message_that_sglang_moved_to_the_top(server):
+    server.flush()
+    create = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").responses.create
+    chat, reports = [said("developer", "Be brief."), said("user", "Why? " * 100)], []
+    for note in [], [said("developer", "It is late.")], []:
+        chat += note
+        reports.append(create(model=str(server.model), input=chat, max_output_tokens=16).gdn_cache)
+        chat += said("assistant", "So."), said("user", "And?")
+    assert ["moved" in report for report in reports] == [False, True, False]
+    assert "developer message at input.4" in reports[1]["moved"]
+    assert reports[1]["kv_matched"] < 100 < 500 < reports[2]["restored"]
+
+
+@pytest.mark.slow
+def test_two_questions_on_one_image_share_it(tmp_path):
+    picture = Image.frombytes("RGB", (512, 512), random.Random(0).randbytes(512 * 512 * 3))
+    picture.save(encoded := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
+    model = build_model(tmp_path / "model", "qwen3_5_vl")
+    with OURS.server(model) as server:
+        hits, reference = [], Reference(model)
+        for question in "What is this? " * 9, "Is it red? " * 7:
+            prompt = render([said("user", [{"type": "image"}, *text_parts(question)])])
+            reply = server.generate(prompt, image_data=[url])
+            assert reference.difference(prompt, reply, [picture]) < TOLERANCE
+            hits.append(cached(reply))
+    assert hits == [0, 264]
 
 
 @pytest.mark.slow

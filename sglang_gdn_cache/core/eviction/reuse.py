@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from msgspec import Struct
 
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
-from sglang_gdn_cache.core.history import History
+from sglang_gdn_cache.core.history import TRAIL, History
 from sglang_gdn_cache.core.placement.exact import Place
 from sglang_gdn_cache.core.request import Endings, Request
 
@@ -93,8 +93,8 @@ class ReuseLog:
 
     def passed(self, request: Request, depth: int) -> list[Claim]:
         """The claims deeper than `depth` that `request` had passed at its admission."""
-        claims = self._claims
-        return [claims[at.name] for at in request.trail if at.depth > depth and at.name in claims]
+        claims, trail = self._claims, request.trail[:TRAIL]
+        return [claims[at.name] for at in trail if at.depth > depth and at.name in claims]
 
     def _reuse(self, claim: Claim, request: Request) -> None:
         request.resumed, request.paused = claim.depth, self._clock - claim.born + 1

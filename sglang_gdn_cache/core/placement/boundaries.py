@@ -64,14 +64,3 @@ class Boundaries(Struct, frozen=True, gc=False):
             found[token, counts[token]] = depth
             counts[token] += 1
         return found
-
-    def around(self, length: int, depth: int) -> dict[Anchor, int]:
-        """How far `depth` lies past the nearest boundary of each kind on either side of it.
-
-        The nearest comes first.
-        """
-        offsets = [(depth - at, anchor) for anchor, at in self.listed(length).items()]
-        nearest: dict[tuple[str | int, bool], tuple[Anchor, int]] = {}
-        for offset, anchor in sorted(offsets, key=lambda each: abs(each[0])):
-            nearest.setdefault((anchor[0], offset < 0), (anchor, offset))
-        return dict(nearest.values())

@@ -20,7 +20,7 @@ class GridPlacement(Placement):
         targets: list[Target] = []
         for depth, place in sorted(wanted, key=lambda w: (w[0], RANK[w[1]])):
             previous = targets[-1].depth if targets else prompt.restored
-            if depth <= previous:
+            if depth <= prompt.restored or (depth == previous and place is not Place.PROMPT):
                 continue
             if place is Place.HINT:
                 targets.append(Target(depth, place, True))

@@ -4,6 +4,8 @@ One parting can be counted from many boundaries. A habit remembers them all, and
 confirms it rules out those from which the distance has changed. These are pure functions.
 """
 
+from math import inf
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -11,6 +13,8 @@ from sglang_gdn_cache.core.placement import boundaries
 from sglang_gdn_cache.core.placement.boundaries import Anchor, Boundaries
 from sglang_gdn_cache.core.placement.exact import BY_CHANCE, Place, Target
 
+Parting = dict[Anchor, int]
+"""The offset from each nearby boundary at which a prompt has parted, the nearest first."""
 _Sighting = tuple[Anchor, int, int]
 """A boundary, and the least and the greatest offset from it at which prompts have parted."""
 
@@ -65,7 +69,7 @@ def expect(
     """
     depths = shown.named(length)
     targets: list[Target] = []
-    learned: list[int] = []
+    learned: list[tuple[int, bool]] = []
     left = habits
     for index, habit in enumerate(habits):
         if habit.place is Place.LEARNED and habit.tries and habit.anchor not in depths:
@@ -78,42 +82,68 @@ def expect(
                 continue
             left = (*left[:index], replace(habit, tries=habit.tries - 1), *left[index + 1 :])
         if habit.place is Place.LEARNED:
-            learned.append(depth)
+            learned.append((depth, habit.is_confirmed))
         else:
             targets.append(Target(depth, habit.place))
-    previous = -_APART
-    for depth in sorted(learned[:_MOST_SAVES]) if learned else ():
-        if depth - previous >= _APART:
-            targets.append(Target(previous := depth, Place.LEARNED))
-    return targets, left
+    return targets + _apart(learned) if learned else targets, left
 
 
-def confirm(habits: Habits, parting: dict[Anchor, int], page: int) -> Habits | None:
-    """Credit the habit that a parting fits, by its offset from each boundary. None if none fits.
+def _apart(learned: list[tuple[int, bool]]) -> list[Target]:
+    """The shallowest of these depths that lie apart. A confirmed one gives way only to another."""
+    kept: list[tuple[int, bool]] = []
+    for depth, is_confirmed in sorted(learned):
+        if not kept or depth - kept[-1][0] >= _APART or is_confirmed > kept[-1][1]:
+            kept.append((depth, is_confirmed))
+    return [Target(depth, Place.LEARNED) for depth, _ in kept[:_MOST_SAVES]]
+
+
+def credit(habits: Habits, hit: Parting, page: int) -> Habits:
+    """Give more tries to the habits whose checkpoint a prompt has hit, at these offsets."""
+    return tuple(
+        replace(habit, tries=min(habit.tries + _EARNED_TRIES, _MOST_TRIES))
+        if habit.tries is not None and 0 <= habit.offset - hit.get(habit.anchor, inf) < page
+        else habit
+        for habit in habits
+    )
+
+
+def learn(habits: Habits, parting: Parting, page: int, tries: int) -> Habits:
+    """Confirm the habit that a parting fits, or else add one. If it is like no other, with `tries`.
 
     The tree rounds a parting down to a page, so within a page the greatest offset is the truest.
     """
     for habit in habits:
-        fits = [
-            (anchor, min(least, parting[anchor]), max(most, parting[anchor]))
-            for anchor, least, most in habit.sightings
-            if anchor in parting
-        ]
-        fits = [each for each in fits if each[2] - each[1] < max(page, BY_CHANCE)]
-        if not fits:
+        if not (fits := _fitting(habit, parting, page)):
             continue
         anchor, least, most = min(fits, key=lambda each: max(each[2] - each[1], page - 1))
-        if habit.tries is not None:
-            offset = min(most, least + page - 1)
-            tries = min(habit.tries + _EARNED_TRIES, _MOST_TRIES)
-            confirmed = Habit(habit.place, anchor, offset, tries, tuple(fits))
-            return _trimmed([confirmed, *(other for other in habits if other is not habit)])
-        if least > -page:
-            return habits
-    return None
+        if habit.tries is None:
+            if least > -page:
+                return habits
+            continue
+        earned = min(habit.tries + _EARNED_TRIES, _MOST_TRIES)
+        confirmed = Habit(habit.place, anchor, min(most, least + page - 1), earned, fits)
+        if not habit.is_confirmed and habit.anchor not in (each[0] for each in fits):
+            # The distance from a further boundary may have come out the same by chance.
+            habits = _add(habits, parting, tries)
+        elif habit.is_confirmed or parting[habit.anchor] - habit.offset < 2 * BY_CHANCE + page:
+            habits = tuple(other for other in habits if other is not habit)
+        return _trimmed([confirmed, *habits])
+    return _add(habits, parting, tries)
 
 
-def add(habits: Habits, parting: dict[Anchor, int], tries: int) -> Habits:
+def _fitting(habit: Habit, parting: Parting, page: int) -> tuple[_Sighting, ...]:
+    """The sightings of `habit` that `parting` agrees with, each widened to include it."""
+    fits = []
+    for anchor, least, most in habit.sightings:
+        if anchor in parting:
+            least, most = min(least, parting[anchor]), max(most, parting[anchor])
+            is_likely = habit.is_confirmed or anchor == habit.anchor
+            if most - least < max(page, BY_CHANCE * is_likely):
+                fits.append((anchor, least, most))
+    return tuple(fits)
+
+
+def _add(habits: Habits, parting: Parting, tries: int) -> Habits:
     """Add a parting that no habit fits, counted from its nearest boundary.
 
     With others near it, it aims short of them all and is tried in their place. Alone, it gets

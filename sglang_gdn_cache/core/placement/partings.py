@@ -30,75 +30,78 @@ class Partings:
     def expect(self, request: Request, restored: int) -> None:
         """Learn from where `request` has parted, and write where the next prompt is expected to."""
         page, length, shown = self._placement.page, request.prompt_length, request.boundaries
-        earlier, start = None, request.kv_matched
-        for landmark in self._history.trail(request):
-            if landmark.owner and landmark.owner.conversation.namespace == request.namespace:
-                earlier, start = landmark.owner, max(start, landmark.depth // page * page)
-                break
+        earlier, start = self._earlier(request)
         end = self._placement.prompt_end(length, shown) // page * page
         outline = Outline(shown, length, start, end)
-        # Past this depth the tokens are the prompt's own, although the tree rounds to pages.
-        opening = start + page - 1 + BY_CHANCE
-        tenant = self._tenants.get(request.namespace, habits.INNATE)
-        conversation = None if earlier is None else self._continued(earlier, outline)
-        if is_new := conversation is None:
-            own = tenant if tenant is habits.INNATE else habits.on_trial(tenant)
-            conversation = Conversation(request.namespace, own, outline)
-        assert conversation is not None
+        continued = None if earlier is None else _conversation_after(earlier, start)
+        conversation = continued or self._begin(request.namespace, outline)
+        turn = request.turn = Turn(conversation, outline, start)
         if earlier is not None and abs(start - earlier.parted_at) >= BY_CHANCE:
-            # Eviction may have cut short a match that ends at a checkpoint or before a landmark.
-            is_exact = restored < request.kv_matched == start
-            tenant = self._learn(conversation, tenant, earlier, start, is_exact)
-        prompt = shown, length, restored, end
-        request.expected, conversation.habits = habits.expect(conversation.habits, *prompt)
-        if is_new and tenant is not habits.INNATE:
-            tenant = habits.expect(tenant, *prompt)[1]
-        elif is_new:
-            tenant = conversation.habits
-        if tenant is not habits.INNATE:
-            self._remember(request.namespace, tenant)
-        conversation.latest = outline
-        request.turn, request.continues = Turn(conversation, outline, start), earlier
-        request.parts_at = end
+            self._learn(earlier, turn, restored, request.kv_matched)
+        known, prompt = conversation.habits, (shown, length, restored, end)
+        request.expected, conversation.habits = habits.expect(known, *prompt)
+        if continued is None and conversation.habits is not known:
+            # A new conversation's tries are its tenant's too, or one-offs would never use them up.
+            tenant = self._tenants.get(request.namespace, habits.INNATE)
+            self._remember(request.namespace, habits.expect(tenant, *prompt)[1])
+        conversation.latest, request.continues, request.parts_at = outline, earlier, end
+        # From this depth on the tokens are the prompt's own, although the tree rounds to pages.
+        opening = start + page - 1 + BY_CHANCE
         for depth, place, _ in request.expected:
             if place is Place.LEARNED and opening <= depth < request.parts_at:
                 request.parts_at = depth // page * page
         if opening < end:
             self._history.at(request, opening)
 
-    def _continued(self, earlier: Turn, outline: Outline) -> Conversation | None:
-        """The conversation of `earlier`, unless the new prompt only shares its preamble."""
-        earlier.followers += 1
-        preamble = earlier.outline.boundaries.system_end or 0
-        if earlier.followers > _MOST_FOLLOWERS or outline.start < preamble + 2 * BY_CHANCE:
-            return None
-        return earlier.conversation
+    def _earlier(self, request: Request) -> tuple[Turn | None, int]:
+        """The turn that `request` parts from, if any, and the tokens that they share at least."""
+        for landmark in self._history.trail(request):
+            if landmark.owner and landmark.owner.conversation.namespace == request.namespace:
+                page = self._placement.page
+                return landmark.owner, max(request.kv_matched, landmark.depth // page * page)
+        return None, request.kv_matched
 
-    def _learn(
-        self, conversation: Conversation, tenant: Habits, earlier: Turn, depth: int, is_exact: bool
-    ) -> Habits:
-        """Teach a parting at `depth` to a conversation, and return its tenant's new habits.
+    def _begin(self, namespace: Namespace, outline: Outline) -> Conversation:
+        if namespace in self._tenants:
+            return Conversation(namespace, habits.on_trial(self._tenants[namespace]), outline)
+        return Conversation(namespace, habits.INNATE, outline)
 
-        It is counted in the prompt that first had those tokens, which could have saved there.
-        At a conversation's first rewrite that prompt only appended, so the latest one counts too.
+    def _learn(self, earlier: Turn, turn: Turn, restored: int, kv_matched: int) -> None:
+        """Teach a turn's conversation and its tenant where it has parted from `earlier`.
+
+        That prompt first had the tokens there, and so could have saved there. At a conversation's
+        first rewrite it only appended, so the parting is counted in the latest prompt too.
         """
-        earlier.parted_at, page = depth, self._placement.page
-        outlines = [earlier.outline]
-        if conversation is earlier.conversation and conversation.latest.start > depth:
-            outlines.append(conversation.latest)
-        for outline in outlines:
-            if depth >= outline.end:
-                continue
-            parting = outline.boundaries.around(outline.length, depth)
-            conversation.habits, tenant = (
-                habits.confirm(known, parting, page)
-                or (habits.add(known, parting, tries) if is_exact else known)
-                for known, tries in ((conversation.habits, habits.TRIAL), (tenant, 0))
-            )
-        return tenant
+        conversation, page = turn.conversation, self._placement.page
+        depth = earlier.parted_at = turn.outline.start
+        if depth >= earlier.outline.end:
+            return
+        partings = []
+        # Eviction may have cut short a match that ends at a checkpoint, or before a landmark.
+        if restored < kv_matched == depth:
+            partings.append(earlier.outline.around(depth))
+            if conversation is earlier.conversation and conversation.latest.start > depth:
+                partings.append(conversation.latest.around(depth))
+        hit = earlier.outline.around(restored if partings else depth)
+        tenant = self._tenants.get(conversation.namespace, habits.INNATE)
+        own, tenant = (habits.credit(each, hit, page) for each in (conversation.habits, tenant))
+        for parting in partings:
+            own = habits.learn(own, parting, page, habits.TRIAL)
+            tenant = habits.learn(tenant, parting, page, 0)
+        conversation.habits = own
+        self._remember(conversation.namespace, tenant)
 
     def _remember(self, namespace: Namespace, tenant: Habits) -> None:
         self._tenants[namespace] = tenant
         self._tenants.move_to_end(namespace)
         if len(self._tenants) > _MAX_TENANTS:
             self._tenants.popitem(last=False)
+
+
+def _conversation_after(earlier: Turn, shared: int) -> Conversation | None:
+    """Count a follower of `earlier`. None if it shares no more than others do, and so is new."""
+    earlier.followers += 1
+    preamble = earlier.outline.boundaries.system_end or 0
+    if earlier.followers > _MOST_FOLLOWERS or shared < preamble + 2 * BY_CHANCE:
+        return None
+    return earlier.conversation
