@@ -69,8 +69,11 @@ def settings(args: argparse.Namespace) -> dict[str, Contestant]:
     return {name: each for name, each in found.items() if name in (args.only or found)}
 
 
-def shrunk(entries: list[dict], scale: int) -> list[dict]:
-    """Keep one block in `scale`, and the requests that then still add two blocks."""
+def shrunk(entries: list[dict], scale: int, tails: bool) -> list[dict]:
+    """Keep one block in `scale`, and the requests that then still add two blocks.
+
+    With `tails`, a prompt keeps its last part of a block, which the next turn rewrites.
+    """
     kept, last = [], set()
     for entry in entries:
         times = ("t", "api_time", "think_time", "ttft")
@@ -78,10 +81,11 @@ def shrunk(entries: list[dict], scale: int) -> list[dict]:
         if "requests" in entry:
             entry |= {"tool_tokens": 0, "system_tokens": 0}
             entry["duration_ms"] = entry["duration_ms"] and entry["duration_ms"] // scale
-            if requests := shrunk(entry["requests"], scale):
+            if requests := shrunk(entry["requests"], scale, tails):
                 kept.append(entry | {"requests": requests})
         elif len(set(ids := entry["hash_ids"][scale - 1 :: scale]) - last) >= 2:
-            kept.append(entry | {"hash_ids": ids, "in": PAGE * len(ids), "out": SMALL_REPLY})
+            length = PAGE * len(ids) + tails * (entry["in"] % PAGE)
+            kept.append(entry | {"hash_ids": ids, "in": length, "out": SMALL_REPLY})
             last = set(ids)
     return kept
 
@@ -92,7 +96,7 @@ def unpack(args: argparse.Namespace, folder: Path) -> None:
     sessions = (json.load(stream) for _, stream in members(args.traces))
     for number, session in enumerate(sorted(sessions, key=lambda each: each["id"])):
         if not args.model:
-            requests = shrunk(session["requests"], args.scale)
+            requests = shrunk(session["requests"], args.scale, args.tails)
             if len(requests) < 4 or max(r.get("in", 0) for r in requests) > CONTEXT // args.scale:
                 continue
             session |= {"requests": requests, "tool_tokens": 0, "system_tokens": 0}
@@ -171,9 +175,9 @@ def measure(args: argparse.Namespace, folder: Path) -> list[dict]:
         env = variables | contestant.environment
         with Server(model, *flags, *own, env=env, log=out / "server.log") as server:
             row = {"contestant": name} | send(args, server, client, traces, out)
-            if not args.model:
+            if is_replayed := not (args.model or args.tails):
                 costs = fit(Probe(server.url), 2048, 2, SMALL_CHUNK)
-        if not args.model:
+        if is_replayed:
             row["replayed_hit_rate"] = predict(args, model, traces, contestant, costs)
         print(row, file=sys.stderr)
         rows.append(row)
@@ -193,6 +197,7 @@ def main() -> int:
     add("--stock-ratios", nargs="+", type=ratio, default=[0.5, 0.9], help="stock's pool ratios")
     add("--only", nargs="+", help="run only these: gdn, stock, or stock_ and a ratio")
     add("--scale", type=count, default=32)
+    add("--tails", action="store_true", help="end scaled prompts inside a block; none is replayed")
     add("--pool-mb", type=count, default=12, help="the memory for KV and states on a CPU")
     add("--out", type=Path, help="a folder that keeps the logs and the client's reports")
     add("--json", action="store_true", help="print JSON in place of the table")

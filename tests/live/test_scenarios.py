@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from sglang_gdn_cache.cpu.model import build_model
+from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
 from sglang_gdn_cache.harness.client import Client, cached
 from sglang_gdn_cache.harness.contestants import OURS
 from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
@@ -73,33 +74,53 @@ def test_a_last_part_of_any_length_that_is_not_kept_is_learned(server):
     assert max(lost) <= 2
 
 
-def test_a_report_names_a_developer_message_that_sglang_moved_to_the_top(server):
-    server.flush()
+class TestAVisionModelThatTakesOneSystemMessage:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("vision")
+        # As in Qwen3.5's own template.
+        refusal = (
+            "{%- for m in messages[1:] if m.role == 'system' -%}"
+            "{{ raise_exception('late system message') }}{%- endfor -%}"
+        )
+        (template := folder / "chat.jinja").write_text(refusal + build_tokenizer().chat_template)
+        model = build_model(folder / "model", "qwen3_5_vl")
+        with OURS.server(model, "--chat-template", template) as server:
+            yield server
+
+    def test_two_questions_on_one_image_share_it(self, server):
+        picture = Image.frombytes("RGB", (512, 512), random.Random(0).randbytes(512 * 512 * 3))
+        picture.save(encoded := io.BytesIO(), "PNG")
+        url = "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
+        hits, reference = [], Reference(server.model)
+        for question in "What is this? " * 9, "Is it red? " * 7:
+            prompt = render([said("user", [{"type": "image"}, *text_parts(question)])])
+            reply = server.generate(prompt, image_data=[url])
+            assert reference.difference(prompt, reply, [picture]) < TOLERANCE
+            hits.append(cached(reply))
+        assert hits == [0, 264]
+
+    def test_a_report_names_a_developer_message_that_sglang_moved_to_the_top(self, server):
+        reports = late_developer_message(server)
+        assert ["moved" in report for report in reports] == [False, True, False]
+        assert "developer message at input.4" in reports[1]["moved"]
+        assert reports[1]["kv_matched"] < 100 < 500 < reports[2]["restored"]
+
+
+def late_developer_message(server):
     create = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").responses.create
     chat, reports = [said("developer", "Be brief."), said("user", "Why? " * 100)], []
     for note in [], [said("developer", "It is late.")], []:
         chat += note
         reports.append(create(model=str(server.model), input=chat, max_output_tokens=16).gdn_cache)
         chat += said("assistant", "So."), said("user", "And?")
-    assert ["moved" in report for report in reports] == [False, True, False]
-    assert "developer message at input.4" in reports[1]["moved"]
-    assert reports[1]["kv_matched"] < 100 < 500 < reports[2]["restored"]
+    return reports
 
 
-@pytest.mark.slow
-def test_two_questions_on_one_image_share_it(tmp_path):
-    picture = Image.frombytes("RGB", (512, 512), random.Random(0).randbytes(512 * 512 * 3))
-    picture.save(encoded := io.BytesIO(), "PNG")
-    url = "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
-    model = build_model(tmp_path / "model", "qwen3_5_vl")
-    with OURS.server(model) as server:
-        hits, reference = [], Reference(model)
-        for question in "What is this? " * 9, "Is it red? " * 7:
-            prompt = render([said("user", [{"type": "image"}, *text_parts(question)])])
-            reply = server.generate(prompt, image_data=[url])
-            assert reference.difference(prompt, reply, [picture]) < TOLERANCE
-            hits.append(cached(reply))
-    assert hits == [0, 264]
+def test_a_developer_message_that_the_template_leaves_in_place_is_not_reported(server):
+    reports = late_developer_message(server)
+    assert reports[1]["restored"] > 500 and not any("moved" in report for report in reports)
 
 
 @pytest.mark.slow

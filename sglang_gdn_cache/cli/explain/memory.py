@@ -30,7 +30,9 @@ def cure(figures: Figures) -> str:
     else:
         change = _other_split(figures, states, kv)
     fault = "slots are full while KV is" if states > kv else "KV is full while slots are"
-    return f"On the {'host' if has_host else 'device'}, the {fault} to spare. {change}"
+    if has_host:
+        return f"On the host, the {fault} to spare. {change} Or enlarge the host. {_LARGER_HOST}"
+    return f"On the device, the {fault} to spare. {change}"
 
 
 def _other_split(figures: Figures, states: float, kv: float) -> str:

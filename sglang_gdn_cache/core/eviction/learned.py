@@ -88,7 +88,7 @@ class Learned(Policy):
             super()._enter(checkpoint, ranking, is_leaf)
 
     def _is_one_off(self, checkpoint: Checkpoint) -> bool:
-        return bool(checkpoint.claims) and self._log.is_untaught(checkpoint.claims[0])
+        return bool(checkpoint.claims) and checkpoint.claims[0].cohort is self._log.untaught
 
     def _score(self, checkpoint: Checkpoint, is_leaf: bool) -> float:
         claims = checkpoint.claims

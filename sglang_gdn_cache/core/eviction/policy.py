@@ -17,6 +17,8 @@ class Checkpoint:
     depth: int
     parent: "Checkpoint | None" = None
     """The nearest checkpoint above: where a request restores if this one is gone."""
+    gain: int = 0
+    """The prefill that a hit here saves, beside one at the parent."""
     children: "dict[int, Checkpoint]" = field(default_factory=dict)
     namespace: int = 0
     opening: bytes = b""
@@ -43,11 +45,6 @@ class Checkpoint:
     """Whether this checkpoint and all below it are on the host alone."""
     subtrees_on_host: int = 0
     """How many of the children have `subtree_on_host`."""
-
-    @property
-    def gain(self) -> int:
-        """The prefill that a hit here saves."""
-        return self.depth - (self.parent.depth if self.parent else 0)
 
 
 _Entry = tuple[float, int, Checkpoint]
@@ -283,7 +280,7 @@ class Policy:
 
     def _candidate(self, key: int, depth: int, parent: int | None) -> Checkpoint:
         above = None if parent is None else self.checkpoints[parent]
-        return Checkpoint(key, depth, above, stamp=self._now())
+        return Checkpoint(key, depth, above, depth - (above or self._root).depth, stamp=self._now())
 
     def _above(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.parent or self._root
@@ -303,7 +300,7 @@ class Policy:
 
     def _move(self, child: Checkpoint, parent: Checkpoint | None, opening: bytes) -> None:
         self._unlink(child)
-        child.parent = parent
+        child.parent, child.gain = parent, child.depth - (parent or self._root).depth
         self._link(child, opening)
         self._rank(child)
 
@@ -318,7 +315,8 @@ class Policy:
 
     def _rank_all(self) -> None:
         for checkpoint in self._unranked:
-            _unrank(checkpoint)
+            if checkpoint.rank is not None:
+                _unrank(checkpoint)
             branches = len(checkpoint.children)
             if checkpoint.on_host:
                 ranking = self._host_inner if branches else self._host_leaves
@@ -353,7 +351,7 @@ class Policy:
             )
             if not (was_on_host or checkpoint.subtree_on_host):
                 break
-            above = self._above(checkpoint)
+            above = checkpoint.parent or self._root
             above.subtrees_on_host += checkpoint.subtree_on_host - was_on_host
             checkpoint = above
         if above is not None and not above.on_host:

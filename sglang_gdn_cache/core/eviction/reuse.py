@@ -50,6 +50,8 @@ class ReuseLog:
         """`on_change` is given the holder of each claim whose rate has changed."""
         self._history, self._on_change = history, on_change
         self._survival = Survival()
+        self.untaught = self._survival.untaught
+        """The cohort of the one-off prompts of a drought."""
         self._clock = self._aged = 0
         self.unreturned = 0
         """The requests that have ended since a claim was last reused for the first time."""
@@ -71,9 +73,6 @@ class ReuseLog:
     @property
     def in_drought(self) -> bool:
         return self.unreturned >= DROUGHT
-
-    def is_untaught(self, claim: Claim) -> bool:
-        return claim.cohort is self._survival.untaught
 
     def chance(self, claim: Claim) -> float:
         return self._survival.chance(claim.cohort, claim.age)
@@ -197,7 +196,7 @@ class ReuseLog:
 
 
 def _octave(count: int, most: int) -> int:
-    return min(count.bit_length(), most)
+    return most if count >> most else count.bit_length()
 
 
 def _features(request: Request, place: Place) -> tuple[tuple[Hashable, ...], tuple[int, ...]]:

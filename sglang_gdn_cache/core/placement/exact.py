@@ -68,6 +68,10 @@ class Prompt:
     matched: int = 0
     """How many leading tokens have been computed before."""
 
+    def starts(self) -> list[int]:
+        """The expected partings that lie at a boundary, and so may stand in for a branch."""
+        return [depth for depth, place, _ in self.expected if place is not Place.LEARNED]
+
 
 class Saved(NamedTuple):
     snapshots: Sequence[Target]
@@ -167,7 +171,7 @@ class Placement(Distances):
         shared, before = prompt.shared, prompt.shared - BY_CHANCE
         if shared >= prompt.length - 1:
             return [(end, Place.BRANCH, _LEAST_GAIN)]
-        if near := [depth for depth, *_ in prompt.expected if before <= depth <= shared]:
+        if near := [depth for depth in prompt.starts() if before <= depth <= shared]:
             return [(max(near), Place.BRANCH, _LEAST_GAIN)]
         # The last tokens of a match are often common by chance, and a third prompt parts sooner.
         sooner = [(before, Place.BRANCH, self.worthwhile_tokens)] if shared < end else []

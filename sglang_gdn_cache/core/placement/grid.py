@@ -77,7 +77,7 @@ class GridPlacement(Placement):
         tail = min([tail, *(hint for hint in prompt.hints if hint > near_end)])
         # The last tokens of a match are often common by chance, so a branch steps back.
         branch = prompt.shared // self.grid * self.grid
-        for start, *_ in prompt.expected:
+        for start in prompt.starts():
             if branch < start <= prompt.shared:
                 branch = start
         return [

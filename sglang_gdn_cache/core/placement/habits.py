@@ -92,6 +92,8 @@ def _apart(learned: list[tuple[int, bool]]) -> list[Target]:
     """The shallowest of these depths that lie apart. A confirmed one gives way only to another."""
     kept: list[tuple[int, bool]] = []
     for depth, is_confirmed in sorted(learned):
+        if kept and is_confirmed > kept[-1][1] and depth - kept[-1][0] <= BY_CHANCE:
+            kept.pop()  # That one only aimed short of this one.
         if not kept or depth - kept[-1][0] >= _APART or is_confirmed > kept[-1][1]:
             kept.append((depth, is_confirmed))
     return [Target(depth, Place.LEARNED) for depth, _ in kept[:_MOST_SAVES]]

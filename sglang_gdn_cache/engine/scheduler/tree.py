@@ -107,7 +107,7 @@ class RadixTree:
     def only_guarded(self) -> int:
         """How many states the tree core counts as protected, although they may be evicted."""
         held = self.guards.held
-        return len(held) - len(held.keys() & self._state_locks.keys())
+        return len(held) - sum(map(held.__contains__, self._state_locks))
 
     def is_locked(self, node: Node) -> bool:
         return node in self._kv_locks
