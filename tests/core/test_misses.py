@@ -36,6 +36,13 @@ def test_a_record_belongs_to_its_whole_prefix_and_its_salt():
     assert evidence.deepest(request(tokens, salt="other"), 0, 299) is None
 
 
+def test_prompts_of_one_length_and_ending_each_keep_their_record():
+    evidence, reqs = Evidence(History()), [request([first, *text(300)]) for first in range(40)]
+    for req in reqs:
+        evidence.record(evidence.signature_of(req, 200), Reason.EVICTED)
+    assert all(evidence.deepest(req, 0, 299) for req in reqs)
+
+
 def test_the_latest_reason_wins():
     evidence, req = Evidence(History()), request(text(300))
     evidence.record(evidence.signature_of(req, 200), Reason.SAVE_SKIPPED)

@@ -11,33 +11,35 @@ from sglang_gdn_cache.core.request import Request, Signature
 
 
 class _Record(Struct, gc=False):
-    prefix: Prefix
+    """The collector of cycles would visit a `Loss`, which is a tuple."""
+
     reason: Reason
     tier: Tier | None
 
 
 class Evidence:
-    """A landmark is named by its last tokens alone, so a record also names its whole prefix."""
+    """A landmark is named by its last tokens alone, so a record is kept by its whole prefix."""
 
     def __init__(self, history: History, capacity: int = 1 << 16) -> None:
         self._history, self._capacity = history, capacity
-        self._records: OrderedDict[int, _Record] = OrderedDict()
+        self._records: OrderedDict[Prefix, _Record] = OrderedDict()
 
     def signature_of(self, request: Request, depth: int) -> Signature:
         return Signature(request.prefix(depth), self._history.at(request, depth))
 
     def record(self, signature: Signature, reason: Reason, tier: Tier | None = None) -> None:
-        self._history.keep(landmark := signature.landmark)
-        self._records[landmark.name] = _Record(signature.prefix, reason, tier)
-        self._records.move_to_end(landmark.name)
+        self._history.keep(signature.landmark)
+        self._records[signature.prefix] = _Record(reason, tier)
+        self._records.move_to_end(signature.prefix)
         if len(self._records) > self._capacity:
             self._records.popitem(last=False)
 
     def deepest(self, request: Request, restored: int, limit: int) -> Loss | None:
         """The deepest record on the request's trail that is past `restored` and within `limit`."""
-        for landmark in self._history.trail(request):
-            if restored < landmark.depth <= limit and landmark.name in self._records:
-                record = self._records[landmark.name]
-                if request.prefix(landmark.depth) == record.prefix:
-                    return Loss(landmark.depth, record.reason, record.tier)
-        return None
+        found = None
+        # From the shallowest, so that each token is read once.
+        for landmark in self._history.trail(request)[::-1]:
+            is_in_range = restored < (depth := landmark.depth) <= limit
+            if is_in_range and (record := self._records.get(request.prefix(depth))):
+                found = Loss(depth, record.reason, record.tier)
+        return found
