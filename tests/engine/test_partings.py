@@ -210,6 +210,17 @@ def test_prompts_that_never_return_get_no_new_kind_of_save(client):
     assert new == {Place.SYSTEM: 1, Place.PROMPT: 40, Place.REPLY: 40}
 
 
+def test_forks_that_stay_at_one_depth_are_no_habit(client):
+    system, document = client.tokens(300), client.tokens(600)
+
+    def ask(rounds):
+        for shared in [system + document, system] * rounds:
+            client.ask(shared + client.tokens(100 + client.tokens(1)[0]))
+
+    ask(4)
+    assert saved(client.rig, Place.LEARNED, lambda: ask(20)) == 0
+
+
 @pytest.mark.parametrize("size", [1000, 5000])
 @pytest.mark.parametrize("scenario", [rewrites.rising_cursor, rewrites.rolled_back_reply])
 def test_a_shared_stretch_that_is_computed_again_leaves_rungs(client, scenario, size):

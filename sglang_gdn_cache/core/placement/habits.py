@@ -40,6 +40,7 @@ class Habit(Struct, frozen=True, gc=False):
 
 
 Habits = tuple[Habit, ...]
+"""The innate habits come first."""
 
 
 def _innate(place: Place, anchor: Anchor, tries: int | None = None) -> Habit:
@@ -67,13 +68,11 @@ def expect(
     From `end` on, the prompt's own checkpoint serves it. Also returns the habits, less the tries
     that this has taken.
     """
-    depths = shown.named(length)
+    depths = shown.listed(length) if habits[-1].place is Place.LEARNED else shown.named(length)
     targets: list[Target] = []
     learned: list[tuple[int, bool]] = []
     left = habits
     for index, habit in enumerate(habits):
-        if habit.place is Place.LEARNED and habit.tries and habit.anchor not in depths:
-            depths = shown.listed(length)
         if habit.tries == 0 or habit.anchor not in depths:
             continue
         depth = depths[habit.anchor] + habit.offset

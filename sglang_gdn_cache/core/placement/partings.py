@@ -10,7 +10,7 @@ from sglang_gdn_cache.core.placement.turns import Conversation, Outline, Turn
 from sglang_gdn_cache.core.prefix import Namespace
 from sglang_gdn_cache.core.request import Request
 
-_MAX_TENANTS = 4096
+_MAX_TENANTS, _MOST_FORKS = 4096, 8
 _MOST_FOLLOWERS = 3
 """A turn that more prompts continue is a shared prefix, and they are conversations of their own."""
 
@@ -35,8 +35,8 @@ class Partings:
         outline = Outline(shown, length, start, end)
         continued = None if earlier is None else _conversation_after(earlier, start)
         conversation = continued or self._begin(request.namespace, outline)
-        turn = request.turn = Turn(conversation, outline, start)
-        if earlier is not None and abs(start - earlier.parted_at) >= BY_CHANCE:
+        turn = request.turn = Turn(conversation, outline, (start,))
+        if earlier is not None:
             self._learn(earlier, turn, restored, request.kv_matched)
         known, prompt = conversation.habits, (shown, length, restored, end)
         request.expected, conversation.habits = habits.expect(known, *prompt)
@@ -44,7 +44,8 @@ class Partings:
             # A new conversation's tries are its tenant's too, or one-offs would never use them up.
             tenant = self._tenants.get(request.namespace, habits.INNATE)
             self._remember(request.namespace, habits.expect(tenant, *prompt)[1])
-        conversation.latest, request.continues, request.parts_at = outline, earlier, end
+        conversation.latest, request.continues = outline, earlier
+        request.parts_at = min(end, (length - self._placement.tail_tokens) // page * page)
         # From this depth on the tokens are the prompt's own, although the tree rounds to pages.
         opening = start + page - 1 + BY_CHANCE
         for depth, place, _ in request.expected:
@@ -73,9 +74,10 @@ class Partings:
         first rewrite it only appended, so the parting is counted in the latest prompt too.
         """
         conversation, page = turn.conversation, self._placement.page
-        depth = earlier.parted_at = turn.outline.start
-        if depth >= earlier.outline.end:
+        depth = turn.outline.start
+        if depth >= earlier.outline.end or any(abs(depth - at) < BY_CHANCE for at in earlier.forks):
             return
+        earlier.forks = (depth, *earlier.forks)[:_MOST_FORKS]
         partings = []
         # Eviction may have cut short a match that ends at a checkpoint, or before a landmark.
         if restored < kv_matched == depth:

@@ -33,6 +33,6 @@ class Conversation(Struct, eq=False, gc=False):
 class Turn(Struct, eq=False, gc=False):
     conversation: Conversation
     outline: Outline
-    parted_at: int
-    """Where the latest prompt parted from this one. Another that parts there teaches nothing."""
+    forks: tuple[int, ...]
+    """Where the latest prompts have parted from this one. Another there teaches nothing."""
     followers: int = 0
