@@ -215,8 +215,10 @@ def test_forks_that_stay_at_one_depth_are_no_habit(client):
 
     def ask(rounds):
         for shared in [system + document, system] * rounds:
-            client.ask(shared + client.tokens(100 + client.tokens(1)[0]))
+            # They share a token more, so that each match outruns its checkpoint.
+            client.ask([*shared, 5, *client.tokens(700 + client.tokens(1)[0])])
 
+    client.ask(system + document + client.tokens(200))
     ask(4)
     assert saved(client.rig, Place.LEARNED, lambda: ask(20)) == 0
 
