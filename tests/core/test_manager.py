@@ -82,3 +82,16 @@ def test_a_row_that_only_continues_is_visited_once(new_tokens, monkeypatch):
     monkeypatch.setattr(Steps, "_decode_row", lambda *args: visits.append(1) or visit(*args))
     World().ask(text(10), new_tokens)
     assert len(visits) == 1
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_cheap_save_in_mid_reply_takes_passing_room_only_in_an_emptied_memory(is_updated):
+    world = World(slots=4, eviction="learned", reply_interval=16)
+    world.shares_memory = True
+    for seed in range(6):
+        world.ask(text(3000, seed))
+    world.core.evict(lambda: (False, len(world.free) < 3))
+    if is_updated:
+        world.core.weights_changed([])
+    world.ask(text(14), new_tokens=6)
+    assert world.core.stats.saves["decode"] == is_updated

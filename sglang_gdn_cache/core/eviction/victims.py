@@ -118,6 +118,7 @@ class Victims:
     def discard_all(self) -> None:
         """Evict all that no request holds."""
         self.evict(lambda: (True, True))
+        self._price = 0.0
 
     def _prune(self, node: Node, above: Checkpoint | None) -> None:
         if not self._tree.is_locked(node) and self._is_bare_leaf(node):
