@@ -71,7 +71,8 @@ def in_system(mark, rest):
 
 
 def in_message(mark, rest):
-    return {"messages": [{"role": "user", "content": [text(SHARED, **mark), text(rest)]}]}
+    content = [text(SHARED, **mark), text(rest), text("?")]  # The last part needs no mark.
+    return {"messages": [{"role": "user", "content": content}]}
 
 
 def in_tool_result(mark, rest):

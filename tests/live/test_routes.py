@@ -111,7 +111,8 @@ def test_each_prompt_of_a_batch_of_completions_has_its_own_report(gpt, stream):
 
 def in_chat_part(mark, rest):
     history = [user("Hello"), {"role": "assistant", "content": "Hi"}]
-    return {"messages": [*history, user([text(SHARED, **mark), text(rest)])]}
+    # The last part of the last message needs no mark.
+    return {"messages": [*history, user([text(SHARED, **mark), text(rest), text("?")])]}
 
 
 def in_chat_system(mark, rest):
@@ -145,7 +146,7 @@ def parts(mark, rest):
 
 
 def in_input(mark, rest):
-    return {"instructions": "Be brief.", "input": [user(parts(mark, rest))]}
+    return {"instructions": "Be brief.", "input": [user(parts(mark, rest) + parts({}, "?")[1:])]}
 
 
 def in_developer_input(mark, rest):

@@ -17,7 +17,7 @@ from tests.live import faults
 
 pytestmark = pytest.mark.live
 
-SNAPSHOTS = {"hint", "branch", "prompt", "system", "query", "message"}
+SNAPSHOTS = {"learned", "part", "hint", "branch", "prompt", "system", "query", "message"}
 RESTORE_FAULTS = ["restore skipped", "one layer left out", "windows left out"]
 # Each family takes its snapshots in a way of its own, which one fault spoils.
 SNAPSHOT_FAULTS = {

@@ -147,9 +147,10 @@ def _outcomes(server: Endpoint, chats: Sequence[Conversation]) -> Iterator[tuple
     search = Search(server)
     for rank in range(server.ranks):
         server.rank = rank
-        yield from (("plain text", outcome) for outcome in search.in_plain_text())
+        yield "plain text", search.rung()  # First, since it needs free slots.
         for chat in chats:
             yield from ((chat.name, outcome) for outcome in search.in_chat(chat))
+        yield from (("plain text", outcome) for outcome in search.in_plain_text())
 
 
 def _conclude(report: Report, trouble: str | None) -> tuple[str, str]:

@@ -24,6 +24,7 @@ _ATTEMPTS = 3
 _OFF_GRID = 37
 # The coarsest grid on which a model's layers take snapshots.
 _GRID = 256
+_TOO_SHORT = "the server takes no prompt that is long enough"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,6 @@ class Search:
     def in_plain_text(self) -> list[Outcome]:
         """The kinds that do not depend on a chat template."""
         kinds = {
-            Place.RUNG: self._rung,  # First, since it needs free slots.
             Place.HINT: self._hint,
             Place.BRANCH: self._branch,
             Place.LEARNED: self._learned,
@@ -126,8 +126,11 @@ class Search:
             self._server.generate(shared + self._plain(self._depth, start), salt)
         return self._find(Place.BRANCH, shared, salt)
 
-    def _rung(self, salt: str) -> Outcome:
-        shared = self._plain(2 * self._depth)
+    def rung(self) -> Outcome:
+        """A rung is tried only once, since each attempt leaves fewer slots free."""
+        shared, salt = self._plain(2 * self._depth), fresh_salt()
+        if len(shared) + 2 * _OFF_GRID >= self._longest:
+            return Unreached(Place.RUNG, _TOO_SHORT)
         for start in 0, _OFF_GRID:
             self._server.generate(shared + self._plain(_OFF_GRID, start), salt)
         return self._find(Place.RUNG, shared[: -self._page - _OFF_GRID], salt)
@@ -136,6 +139,8 @@ class Search:
         """Rewrite a prompt's ending once. The second prompt is then saved before its own."""
         first = self._plain(self._depth)
         second = first + self._plain(2 * self._depth, _OFF_GRID)
+        if len(second) + self._depth + _OFF_GRID >= self._longest:
+            return Unreached(Place.LEARNED, _TOO_SHORT)
         for kept in first, second:
             self._server.generate(kept + self._plain(self._depth), salt)
         return self._find(Place.LEARNED, second, salt, past=len(first))

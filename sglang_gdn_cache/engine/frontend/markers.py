@@ -58,9 +58,9 @@ class Markers:
 
     None unless the template keeps reasoning through a tool loop and drops it at the next query.
     """
-    special: NDArray[np.bool_] | None = field(default=None, kw_only=True, compare=False)
+    special: bytes = field(default=b"", kw_only=True)
     """Whether each id from `least_special` on is a special token's. The last is none."""
-    least_special: int = field(default=0, kw_only=True, compare=False)
+    least_special: int = field(default=0, kw_only=True)
 
     @classmethod
     def learn(cls, tokenizer: Tokenizer | None, override: str | None = None) -> Self:
@@ -70,7 +70,8 @@ class Markers:
         """
         bare = cls()
         if tokenizer is not None and (ids := sorted(_special_ids(tokenizer))):
-            bare = cls(special=np.isin(range(ids[0], ids[-1] + 2), ids), least_special=ids[0])
+            special = np.isin(range(ids[0], ids[-1] + 2), ids).tobytes()
+            bare = cls(special=special, least_special=ids[0])
         try:
             template = None
             if override and override.endswith(".jinja"):
@@ -86,11 +87,12 @@ class Markers:
             return bare
 
     def find(self, token_ids: "array[int]") -> Boundaries:
-        if self.special is None or not token_ids:
+        if not self.special or not token_ids:
             return Boundaries()
         ids = np.frombuffer(token_ids, dtype=np.int64)
         depths = (ids >= self.least_special).nonzero()[0]
-        depths = depths[self.special.take(ids[depths] - self.least_special, mode="clip")]
+        special = np.frombuffer(self.special, dtype=np.bool_)
+        depths = depths[special.take(ids[depths] - self.least_special, mode="clip")]
         latest = depths[: -_MOST_SPECIALS - 1 : -1]
         specials = np.array((latest, ids[latest]), dtype=np.int32).tobytes("F")
         if not self.user or not len(starts := depths[self._starts(ids[depths])]):
