@@ -58,7 +58,7 @@ class Markers:
 
     None unless the template keeps reasoning through a tool loop and drops it at the next query.
     """
-    special: bytes = field(default=b"", kw_only=True)
+    special: bytes = field(default=b"", kw_only=True, compare=False)
     """Whether each id from `least_special` on is a special token's. The last is none."""
     least_special: int = field(default=0, kw_only=True)
 
