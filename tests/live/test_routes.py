@@ -9,6 +9,8 @@ import pytest
 import requests
 
 from sglang_gdn_cache.cpu.tokenizer import build_tokenizer
+from sglang_gdn_cache.harness.server import Server
+from tests.conftest import SERVER_FLAGS
 
 pytestmark = pytest.mark.live
 
@@ -313,12 +315,15 @@ def hinted(claude, number, tenant, ttl, marks=1):
     return claude.create(messages=[user(content)], **request).usage.cache_read_input_tokens
 
 
-def test_an_hours_ttl_outlasts_traffic_that_evicts_five_minutes(claude):
-    for ttl in ("1h", "5m"):
-        hinted(claude, ttl, ttl, ttl)
-    for number in range(60):
-        hinted(claude, number, f"other {number}", "5m")
-    assert [hinted(claude, ttl, ttl, ttl) > 130 for ttl in ("1h", "5m")] == [True, False]
+def test_an_hours_ttl_outlasts_traffic_that_evicts_five_minutes(model):
+    """A ttl only scales a learned rate, so this server must not have learned from other tests."""
+    with Server(model, *SERVER_FLAGS) as server:
+        claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+        for ttl in ("1h", "5m"):
+            hinted(claude, ttl, ttl, ttl)
+        for number in range(60):
+            hinted(claude, number, f"other {number}", "5m")
+        assert [hinted(claude, ttl, ttl, ttl) > 130 for ttl in ("1h", "5m")] == [True, False]
 
 
 def test_a_flood_of_one_tenants_hints_spares_anothers(claude):
