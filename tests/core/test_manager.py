@@ -2,6 +2,7 @@
 
 import pytest
 
+from sglang_gdn_cache.core import Boundaries
 from sglang_gdn_cache.core.reporting.reasons import Reason, Skip
 from sglang_gdn_cache.core.slots import Role, StateError
 from sglang_gdn_cache.core.steps import Steps
@@ -95,3 +96,10 @@ def test_a_cheap_save_in_mid_reply_takes_passing_room_only_in_an_emptied_memory(
         world.core.weights_changed([])
     world.ask(text(14), new_tokens=6)
     assert world.core.stats.saves["decode"] == is_updated
+
+
+@pytest.mark.parametrize(("hints", "first"), [((), 199), ((200,), 200)])
+def test_a_hint_at_a_parts_start_replaces_the_guess_there(hints, first):
+    world = World()
+    world.ask(text(400), boundaries=Boundaries(parts=(199,)), hints=hints)
+    assert world.depths() == [first, 384, 400]

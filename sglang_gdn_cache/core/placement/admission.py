@@ -1,6 +1,6 @@
 """Which requests wait for another's prefill, and which checkpoints a prefill is to leave."""
 
-from sglang_gdn_cache.core.placement.exact import Placement, Prompt, Target
+from sglang_gdn_cache.core.placement.exact import BY_CHANCE, Place, Placement, Prompt, Target
 from sglang_gdn_cache.core.placement.partings import Partings
 from sglang_gdn_cache.core.prefix import common_length
 from sglang_gdn_cache.core.request import Phase, Request
@@ -18,13 +18,21 @@ class Admission:
             self._partings.expect(request, restored)
         if not request.may_save:
             return []
+        expected = request.expected
+        for hint in request.hints:
+            # A guess just before a hint would leave it no gain, and so its ttl no weight.
+            expected = [
+                each
+                for each in expected
+                if each.place is not Place.PART or not 0 <= hint - each.depth < BY_CHANCE
+            ]
         prompt = Prompt(
             request.prompt_length,
             restored,
             max(request.kv_matched, request.shared),
             request.boundaries,
             request.hints,
-            request.expected,
+            expected,
             request.kv_matched,
         )
         return self._placement.targets(prompt)
