@@ -50,7 +50,7 @@ class Boundaries(Struct, frozen=True, gc=False):
             MEDIA: self.media_end,
             SCORED: self.scored_from,
         }
-        if self.reply_start is not None and length - self.reply_start >= _LONGEST_HEADER:
+        if self.reply_start is not None and self.header_end(length) is None:
             found[BEGUN_REPLY] = self.reply_start + self.reply_header
         for count, depth in enumerate(self.parts):
             found[LAST_PART[0], count] = depth
