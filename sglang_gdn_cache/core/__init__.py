@@ -11,7 +11,7 @@ from sglang_gdn_cache.core.overload.holds import Verdict
 from sglang_gdn_cache.core.placement.boundaries import Boundaries
 from sglang_gdn_cache.core.plan import Copy, Plan, Row, Snapshot, VerifySlot
 from sglang_gdn_cache.core.ports import Block
-from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
+from sglang_gdn_cache.core.reporting.reasons import Loss, Outcome, Reason, Tier
 from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX, METRICS, Stats
 from sglang_gdn_cache.core.request import Match, Request
 from sglang_gdn_cache.core.slots import Node, Role, SlotId, StateError
@@ -28,6 +28,7 @@ __all__ = [
     "Manager",
     "Match",
     "Node",
+    "Outcome",
     "Plan",
     "Reason",
     "Request",

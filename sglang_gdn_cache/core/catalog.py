@@ -84,7 +84,7 @@ class Catalog:
         self._ledger.publish(slot, node)
         if slot.pins:
             self._tree.lock(node)
-        self._stats.saves[save.place] += 1
+        self._stats.saves[save.place] += request.guess is None
         if (entry := self.entries.get(node)) is not None:
             self._move(entry, slot)
         else:

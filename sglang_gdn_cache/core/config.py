@@ -37,3 +37,5 @@ class Config(Distances):
     """The length of the queue at which SGLang turns requests away."""
     restorable_blocks: bool = False
     """Whether KV events announce only the blocks that lead to a checkpoint."""
+    guesses: bool = False
+    """Whether a chat's next turn may be computed ahead of time."""

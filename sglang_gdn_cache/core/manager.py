@@ -7,6 +7,7 @@ from sglang_gdn_cache.core.config import Config
 from sglang_gdn_cache.core.eviction import POLICIES
 from sglang_gdn_cache.core.eviction.ahead import VictimsAhead
 from sglang_gdn_cache.core.eviction.victims import Lacks, Victims
+from sglang_gdn_cache.core.guesses import Guesses
 from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.gate import Gate, capacity_of
 from sglang_gdn_cache.core.overload.holds import Holds, Verdict
@@ -17,6 +18,7 @@ from sglang_gdn_cache.core.placement.partings import Partings
 from sglang_gdn_cache.core.plan import Row
 from sglang_gdn_cache.core.ports import Allocator, Clock, Device, Events, Host, Tree
 from sglang_gdn_cache.core.reporting.evidence import Evidence
+from sglang_gdn_cache.core.reporting.reasons import Outcome
 from sglang_gdn_cache.core.reporting.repeats import InReply, Repeats
 from sglang_gdn_cache.core.reporting.reports import Reporter
 from sglang_gdn_cache.core.reporting.stats import Stats
@@ -104,13 +106,15 @@ class Manager:
 
         A first admission also teaches the eviction policy, and writes `request.report`.
         """
-        depth = match.depth
-        if not request.was_retracted:
+        depth, is_first = match.depth, request.guess is None and not request.was_retracted
+        if is_first:
             self.victims.admitted(request)
             self.reporter.report(request, match)
         if depth:
             self._tree.lock_only_kv(request)
         request.begin(depth, self.admission.targets(request, depth))
+        if is_first:
+            self.guesses.admitted(request)
         if match.slot is not None and match.take_over:
             request.live = self.catalog.hit(request, depth, match.slot)
             self.catalog.take_over(request.live)
@@ -148,7 +152,12 @@ class Manager:
             # KV without a state serves no hit, but shows the next request what it shares.
             if not self.victims.is_extra(request, Place.REPLY):
                 self._tree.insert_kv(request, up_to // self.placement.page * self.placement.page)
+            if request.guess is not None:
+                self.guesses.computed(request)
+                return
             self.policy.answered()
+            if self._config.guesses:
+                self.guesses.answered(request)
 
     def release(self, request: Request, length: int | None = None) -> None:
         """Give back the slots of a request that has finished, or was aborted or retracted.
@@ -159,6 +168,32 @@ class Manager:
         if request.phase is not Phase.WAITING:
             self.steps.release(request)
         self.holds.left(request, length)
+
+    # A guess at a chat's next turn. Each of its chunks is a request as above.
+
+    def expects_a_guess(self, answered: str) -> bool:
+        """Whether a guess may follow the reply to the request of this name."""
+        return self.guesses.expects(answered)
+
+    def expect_no_guesses(self) -> None:
+        """Let no guess follow the replies so far, since a control request has come."""
+        self.guesses.cancel()
+
+    def guess(self, guess: Request, answered: str) -> bool:
+        """Record a guess that was expected. False if it is not to be computed."""
+        return self.guesses.add(guess, answered)
+
+    def end_of_chunk(self, guess: Request, hit: int, most: int) -> int | None:
+        """Where a chunk of up to `most` tokens from `hit` on ends. None if the guess is over."""
+        return self.guesses.chunk_end(guess, hit, most)
+
+    def make_room_for_guess(self, guess: Request, hit: int, lacks: Lacks) -> bool:
+        """Evict what is worth less than `guess`. False, which ends it, if that is not enough."""
+        return self.guesses.make_room(guess, hit, lacks)
+
+    def give_up_a_guess(self, outcome: Outcome) -> None:
+        """Count a guess that the engine has ended."""
+        self.guesses.end(outcome)
 
     # A step: `prefill` or `decode`, then `launched`, `before_result` and `processed`.
 
@@ -183,6 +218,8 @@ class Manager:
     def processed(self) -> None:
         """End the pins of the oldest step, whose result SGLang has processed."""
         self.steps.processed()
+        if self.guesses.stepping_stone is not None:
+            self.guesses.tidy()
         self.holds.end_prefills(self._device.known_depth)
 
     # The tree.
@@ -253,10 +290,11 @@ class Manager:
             self.announcer.announce()
 
     def take_stats(self) -> Stats | None:
-        """The counts, or None if no slot's role and no hold has changed since the last call."""
-        version = self.ledger.changes, self.stats.held_back, self.stats.held_back_seconds
+        """The counts, or None if no slot's role, hold or guess has changed since the last call."""
+        stats = self.stats
+        version = self.ledger.changes, stats.held_back, stats.held_back_seconds, self.guesses.ended
         is_new, self._taken_version = version != self._taken_version, version
-        return self.stats if is_new else None
+        return stats if is_new else None
 
     def slots_in(self, role: Role) -> int:
         """How many slots have `role`. The core does not count the free ones."""
@@ -273,6 +311,7 @@ class Manager:
         self.catalog = Catalog(tree, self.ledger, self.victims, evidence, stats, host)
         self.reporter = Reporter(tree, self.catalog, placement, evidence, self.repeats, stats)
         self.admission = Admission(placement, Partings(self.history, placement), config.max_waits)
+        self.guesses = Guesses(self.history, self.victims, stats, placement.page)
         below = allocator, self._device, self.ledger, self.catalog
         self.saves = Saves(*below, self.victims, evidence, stats)
         self.steps = Steps(

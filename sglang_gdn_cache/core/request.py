@@ -96,6 +96,8 @@ class Request:
     match_limit: int = 0
     """The most tokens that the request may reuse."""
     was_retracted: bool = False
+    guess: "Request | None" = None
+    """The record of the whole guess, if this request is one of its chunks. See `guesses.py`."""
 
     # Set by `enter`.
     namespace: Namespace = field(default=(None, None), init=False)

@@ -101,7 +101,8 @@ class Saves:
             return
         live, request.live = request.live, None
         assert live is not None
-        self.victims.propose(request, depth, Place.REPLY)
+        if request.guess is None:
+            self.victims.propose(request, depth, Place.REPLY)
         self.ledger.freeze(live, None)
         self._publish(request, Save(live, Place.REPLY), depth)
 

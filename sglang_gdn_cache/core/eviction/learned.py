@@ -99,12 +99,19 @@ class Learned(Policy):
     def _kv_score(self, leaf: Checkpoint, score: float) -> float:
         return score * leaf.weight / self._density(leaf, is_leaf=True)
 
+    def _claims_of_guess(self, guess: Request) -> tuple[Claim, ...]:
+        return (self._log.claim(guess, guess.prompt_length, Place.MESSAGE, is_guess=True),)
+
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         """Give `checkpoint` its own claim, and those below it that the request has passed.
 
-        A prefix that was evicted and is computed again thus keeps its record of reuse.
+        A prefix that was evicted and is computed again thus keeps its record of reuse. The chunks
+        of a guess hand its one claim on.
         """
-        claims = [self._log.claim(request, checkpoint.depth, place)]
+        if request.guess is None:
+            claims = [self._log.claim(request, checkpoint.depth, place)]
+        else:
+            claims = [*self._claims_of_guess(request.guess)]
         for claim in self._log.passed(request, checkpoint.depth):
             if claim.holder is None or self.checkpoints[claim.holder].depth < checkpoint.depth:
                 claims.append(claim)

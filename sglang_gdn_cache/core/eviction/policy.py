@@ -111,6 +111,13 @@ class Policy:
         """Note a wanted save, granted or not, and return the score that it would have."""
         return self._score(self._candidate(-1, depth, parent), place is Place.REPLY)
 
+    def worth(self, guess: Request, gain: int, leaves_only: bool) -> float:
+        """The score that `cheapest` would give the checkpoint of a guess, which spares `gain`."""
+        leaf = Checkpoint(-1, guess.prompt_length, gain=gain, stamp=self._now())
+        leaf.claims = self._claims_of_guess(guess)
+        score = self._score(leaf, is_leaf=True)
+        return self._kv_score(leaf, score) if leaves_only and self.ranks_kv_apart else score
+
     def add(
         self,
         key: int,
@@ -122,7 +129,7 @@ class Policy:
     ) -> None:
         """Add a checkpoint. `below` are the children of `parent` that it now stands above."""
         checkpoint = self.checkpoints[key] = self._candidate(key, depth, parent)
-        checkpoint.owner, checkpoint.namespace = request.context, request.seed
+        checkpoint.owner, checkpoint.namespace = (request.guess or request).context, request.seed
         above = self._above(checkpoint)
         for child in [above.children[child_key] for child_key in below]:
             self._move(child, checkpoint, b"")
@@ -265,6 +272,9 @@ class Policy:
     def _kv_score(self, leaf: Checkpoint, score: float) -> float:
         """The score of a leaf that is charged only its KV, and has `score` with its state."""
         return score
+
+    def _claims_of_guess(self, guess: Request) -> tuple[Claim, ...]:
+        return ()
 
     def _added(self, checkpoint: Checkpoint, request: Request, place: Place) -> None:
         pass

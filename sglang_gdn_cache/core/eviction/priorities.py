@@ -1,7 +1,8 @@
 """What requests ask for their checkpoints, beyond the value that the policy sees in them.
 
 A hint's ttl weighs on its checkpoint, within its tenant's share. And a tool loop keeps the
-checkpoint at its query's end, which only the request after the loop will hit.
+checkpoint at its query's end, which only the request after the loop will hit. A guess at
+the next turn outdates the branch that the template is about to rewrite.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ PLAIN_TTL = 300
 _MOST_WEIGHT = 24
 _SHARE = 1 / 4
 """The share of all checkpoints past which a tenant's hinted ones leave before other tenants'."""
+_OUTDATED = 1e-6
+"""The weight of a checkpoint that its conversation is about to leave behind."""
 
 Tenant = str | None
 
@@ -30,6 +33,8 @@ class HintPriorities:
 
     def admitted(self, request: Request, hit: Node) -> None:
         checkpoint = start = self._policy.checkpoints.get(hit)
+        if start is not None and start.weight == _OUTDATED:
+            self._policy.set_priority(start, 1.0, start.kept)
         query_end = request.boundaries.query_end
         shallowest = min(request.ttls, default=request.prompt_length)
         while checkpoint is not None and (query_end or checkpoint.depth > shallowest - self._page):
@@ -41,6 +46,17 @@ class HintPriorities:
             checkpoint = checkpoint.parent
         if start is not None:  # If it was kept for a loop, this request has left that loop.
             self._policy.set_priority(start, start.weight, kept=False)
+
+    def outdate(self, checkpoint: Checkpoint | None, fork: int) -> None:
+        """Devalue a branch from `checkpoint` up to depth `fork`, while nothing else needs it."""
+        checkpoints, below = self._policy.checkpoints, 0
+        while checkpoint is not None and checkpoint.depth > fork:
+            if checkpoints.get(checkpoint.key) is checkpoint:
+                if len(checkpoint.children) > below or checkpoint.weight > 1:
+                    return
+                self._policy.set_priority(checkpoint, _OUTDATED, kept=False)
+                below = 1
+            checkpoint = checkpoint.parent
 
     def added(self, request: Request, node: Node) -> None:
         self._tenants[node] = _tenant_of(request)

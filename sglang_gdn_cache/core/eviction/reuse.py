@@ -34,6 +34,7 @@ class Claim(Struct, eq=False, gc=False):
     cohort: Cohort
     uses: int = 0
     is_superseded: bool = False
+    is_guess: bool = False
     born: int = 0
     life: int = 0
     """The number of the current wait for a reuse, which tells stale entries in `_aging`."""
@@ -85,8 +86,11 @@ class ReuseLog:
         request.tick = self._clock
         for landmark in self._history.trail(request):
             if landmark.name in self._claims and landmark.depth < request.prompt_length:
-                self._reuse(self._claims[landmark.name], request)
-                break
+                claim = self._claims[landmark.name]
+                if claim.uses or not claim.is_guess:
+                    self._reuse(claim, request)
+                    break
+                self._came_true(claim)
         if request.conversation is not None:
             self._follow(hash((request.seed, request.conversation)), request.endings)
 
@@ -108,12 +112,18 @@ class ReuseLog:
         else:
             self._start(claim, self._survival.cohort(("used", _octave(claim.uses, 6), claim.place)))
 
+    def _came_true(self, guess: Claim) -> None:
+        """Count the use of a guess. The claim before it counts too, as it would have without it."""
+        guess.cohort.leave(guess.age, reused=True)
+        guess.uses, guess.endings = 1, None
+        self._start(guess, self._survival.cohort(("superseded", guess.place, True)), True)
+
     def release_all(self) -> None:
         """Take every claim from its holder, since the checkpoints are gone."""
         for claim in self._claims.values():
             claim.holder = None
 
-    def claim(self, request: Request, depth: int, place: Place) -> Claim:
+    def claim(self, request: Request, depth: int, place: Place, is_guess: bool = False) -> Claim:
         """The claim of this prefix. One that was never reused starts its wait again."""
         name = self._history.at(request, depth).name
         claim = self._claims.get(name)
@@ -121,9 +131,11 @@ class ReuseLog:
             return claim
         # One-offs would teach that nothing is worth keeping, and the next chats would miss.
         survival, is_one_off = self._survival, self.in_drought and place is Place.PROMPT
-        cohort = survival.untaught if is_one_off else survival.cohort(*_features(request, place))
+        features = _features(request, "guess" if is_guess else place)
+        cohort = survival.untaught if is_one_off else survival.cohort(*features)
         if claim is None:
             claim = self._claims[name] = Claim(name, depth, place, request.turns_before, cohort)
+            claim.is_guess = is_guess
         else:
             claim.cohort.leave(claim.age, reused=False)
         if place in _ENDS_A_TURN:
@@ -199,7 +211,7 @@ def _octave(count: int, most: int) -> int:
     return most if count >> most else count.bit_length()
 
 
-def _features(request: Request, place: Place) -> tuple[tuple[Hashable, ...], tuple[int, ...]]:
+def _features(request: Request, place: str) -> tuple[tuple[Hashable, ...], tuple[int, ...]]:
     """The kind of a new claim, and its traits: the request's new tokens and its last pause."""
     new_tokens = request.prompt_length - request.resumed
     traits = _octave(new_tokens >> 8, 8) // 2, (_octave(request.paused, 12) + 1) // 2

@@ -95,6 +95,9 @@ class TieredVictims(Victims):
         if not checkpoint.on_host and node in self.policy.checkpoints:
             host.drop_device_state(node)  # Transfers hold the room that it was promised.
 
+    def _drop_state(self, checkpoint: Checkpoint) -> None:
+        self._host.drop_device_state(checkpoint.key)
+
     def _earns_room(self, checkpoint: Checkpoint) -> bool:
         """Make room on the host for a checkpoint, unless it is worth less than that costs."""
         if self._host.has_state(checkpoint.key):

@@ -115,6 +115,34 @@ class Victims:
             elif not self._evict_cheapest(lacks_slot):
                 return False
 
+    def evict_for(self, guess: Request, gain: int, lacks: Lacks) -> bool:
+        """Evict as `evict` does, but nothing that is worth more than a guess that spares `gain`."""
+
+        def lacks_within_means() -> tuple[bool, bool]:
+            lacks_kv, lacks_slot = lacking = lacks()
+            if not any(lacking) or (lacks_kv and self.stateless):
+                return lacking
+            may_leave = self._may_leave if lacks_slot else self._may_evict_leaf
+            victim = self.policy.cheapest(may_leave, leaves_only=not lacks_slot)
+            worth = self.policy.worth(guess, gain, leaves_only=not lacks_slot)
+            return lacking if victim is not None and victim[0] <= worth else (False, False)
+
+        self.evict(lacks_within_means)
+        return not any(lacks())
+
+    def deepest_of(self, request: Request) -> Checkpoint | None:
+        """The deepest checkpoint on the path of a running request."""
+        return self._checkpoint_above(self._tree.node_of(request))
+
+    def outdate(self, deepest: Checkpoint | None, fork: int) -> None:
+        """Let the branch that ends in `deepest` leave first, from depth `fork` on."""
+        self._priorities.outdate(deepest, fork)
+
+    def discard(self, inner: Checkpoint) -> None:
+        """Drop the state of an inner checkpoint, unless a request has made use of it."""
+        if len(inner.children) == 1 and self._may_drop_state(inner):
+            self._drop_state(inner)
+
     def discard_all(self) -> None:
         """Evict all that no request holds."""
         self.evict(lambda: (True, True))

@@ -14,6 +14,8 @@ class Admission:
 
     def targets(self, request: Request, restored: int) -> list[Target]:
         """The checkpoints that `request` should leave, if it starts from depth `restored`."""
+        if request.guess is not None:
+            return []
         if request.turn is None:
             self._partings.expect(request, restored)
         if not request.may_save:

@@ -1,4 +1,4 @@
-"""Why a request missed, and why a save was skipped."""
+"""Why a request missed, why a save was skipped, and what became of a guess."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -43,6 +43,24 @@ class Skip(StrEnum):
     """The save is worth less than the checkpoint that it would evict, or no prompt comes back."""
     CANCELLED = "cancelled"
     """The request left between reserve and publish."""
+
+
+class Outcome(StrEnum):
+    """What became of a guess at a chat's next turn."""
+
+    COMPUTED = "computed"
+    NOT_NEEDED = "not_needed"
+    """The next prompt will extend the reply, or has been computed already."""
+    OVERTAKEN = "overtaken"
+    """The next turn came before the guess was done."""
+    NO_TIME = "no_time"
+    """The server was busy for so long that newer guesses pushed this one out."""
+    NO_ROOM = "no_room"
+    """The guess is worth less than what it would evict."""
+    NO_RETURNS = "no_returns"
+    """Too few of the guesses before it have been used."""
+    CANCELLED = "cancelled"
+    """A control request came first."""
 
 
 class Loss(NamedTuple):

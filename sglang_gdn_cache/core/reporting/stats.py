@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from sglang_gdn_cache.core.placement.exact import Place
-from sglang_gdn_cache.core.reporting.reasons import Reason, Skip, Tier
+from sglang_gdn_cache.core.reporting.reasons import Outcome, Reason, Skip, Tier
 
 METRIC_PREFIX = "sglang:gdn_cache_"
 
@@ -63,6 +63,15 @@ class Stats:
     longest_hold: float = _count(
         "The longest wait so far among those held back now.", "longest_hold_seconds"
     )
+    rewritten_tokens: int = _count(
+        "Prompt tokens that were computed because the chat template had rewritten past replies."
+    )
+    ahead_guesses: Counter[Outcome] = _count_by(
+        "outcome", Outcome, "Guesses at a chat's next turn, by what became of them."
+    )
+    ahead_forwards: int = _count("Forwards that were spent on guesses.")
+    ahead_tokens: int = _count("Tokens that were computed for guesses.")
+    ahead_tokens_saved: int = _count("Tokens of guesses that a next turn then did not compute.")
 
 
 METRICS: dict[str, Metric] = {each.name: each.metadata["metric"] for each in fields(Stats)}

@@ -1,8 +1,10 @@
 """One HTTP request and its reply, as the cache follows them through SGLang's routes."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 from starlette.types import Message
 
 from sglang_gdn_cache.engine.frontend import Json
@@ -50,6 +52,8 @@ class Exchange:
     """The report of each choice, by its index."""
     moved: str | None = None
     """A sentence for the reports, on an instruction that SGLang has moved to the top."""
+    chat: ChatCompletionRequest | None = None
+    """The chat that a Responses request has become, if its next turn is to be guessed."""
     reported: set[int] = field(default_factory=set)
     refusal: str | None = None
     accepted: bool = False
@@ -69,3 +73,7 @@ class Exchange:
     def ttls(self) -> list[tuple[int, int]]:
         """The hint and the ttl of each mark that was placed."""
         return [(hint, mark.ttl) for mark, hint in self.hints.items()]
+
+
+CURRENT: ContextVar[Exchange | None] = ContextVar("gdn_exchange", default=None)
+"""The exchange of the running task, for wrappers to which SGLang passes no HTTP request."""

@@ -1,4 +1,4 @@
-"""Tokenizes a body just as its route does, to find the depths of its marks."""
+"""Tokenizes a body just as its route does, to find its marks or to guess its next turn."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingRespons
 from starlette.datastructures import State
 
 from sglang_gdn_cache.engine.frontend import Json
-from sglang_gdn_cache.engine.frontend.exchange import Api
+from sglang_gdn_cache.engine.frontend.exchange import Api, Exchange
 from sglang_gdn_cache.engine.frontend.mark_depths import MarkDepths
 from sglang_gdn_cache.engine.frontend.marks import Path, content_key
 from sglang_gdn_cache.engine.seams import uses
@@ -26,6 +26,13 @@ def hints_for(
     if api is Api.RESPONSES:
         body, paths = _chat_body(body), [_as_chat_path(path) for path in paths]
     return _depths(api, getattr(app, _SERVINGS[api])).hints(body, paths, tenant)
+
+
+def chat_of(exchange: Exchange, app: State) -> ChatCompletionRequest:
+    """The chat that a request of any of the three APIs stands for. It may be changed."""
+    if exchange.api is Api.MESSAGES:
+        return _as_chat(app.anthropic_serving, exchange.body)
+    return exchange.chat or ChatCompletionRequest(**exchange.body)
 
 
 _SERVINGS = {
@@ -42,14 +49,17 @@ def _depths(api: Api, serving: object) -> MarkDepths:
 
 
 @uses(AnthropicServing, "_convert_to_chat_completion_request")
+def _as_chat(serving: AnthropicServing, body: Json) -> ChatCompletionRequest:
+    """Convert a body of Anthropic's API as its route does."""
+    return serving._convert_to_chat_completion_request(AnthropicMessagesRequest(**body))
+
+
 def _messages(serving: AnthropicServing, body: Json) -> Sequence[int]:
-    """Tokenize a body of Anthropic's API as its route does, to find a mark's depth."""
-    request = serving._convert_to_chat_completion_request(AnthropicMessagesRequest(**body))
-    return _render(serving.openai_serving_chat, request)
+    return tokens_of(serving.openai_serving_chat, _as_chat(serving, body))
 
 
 def _chat(serving: OpenAIServingChat, body: Json) -> Sequence[int]:
-    return _render(serving, ChatCompletionRequest(**body))
+    return tokens_of(serving, ChatCompletionRequest(**body))
 
 
 @uses(OpenAIServingResponses, "_make_request")
@@ -73,8 +83,8 @@ _TOKENIZERS: dict[Api, Callable[..., Sequence[int]]] = {
 
 
 @uses(OpenAIServingChat, "_convert_to_internal_request")
-def _render(serving: OpenAIServingChat, request: ChatCompletionRequest) -> Sequence[int]:
-    """Tokenize a chat as its route does, to find a mark's depth."""
+def tokens_of(serving: OpenAIServingChat, request: ChatCompletionRequest) -> Sequence[int]:
+    """Tokenize a chat as its route does."""
     internal, _ = serving._convert_to_internal_request(request)
     return _ids(serving, internal.input_ids or internal.text)
 

@@ -18,6 +18,7 @@ from sglang_gdn_cache.engine.frontend import (
     instructions,
     keys,
     marks,
+    next_turn,
     parts,
     prompts,
     rendering,
@@ -86,7 +87,7 @@ async def _generate(
     obj: GenerateReqInput,
     request: Request | None,
 ) -> Outputs:
-    exchange = _exchange_of(request)
+    exchange, follower = _exchange_of(request), None
     async with contextlib.AsyncExitStack() as stack:
         try:
             prompts.check(obj, manager.model_config.token_id_vocab_size)
@@ -105,6 +106,8 @@ async def _generate(
                 conversations.carry(request.headers, obj.sampling_params)
             if key := _CHAT_KEYS.get(exchange.api):
                 _read_chat(exchange, key, manager, obj, request)
+                if settings.current().prefill_ahead and next_turn.may_follow(obj):
+                    follower = next_turn.Follower(manager, obj, exchange, request.app.state)
             if exchange.api is Api.RESPONSES:
                 routes.keep_for_retrieval(str(obj.rid), exchange)
             await exchange.accept()
@@ -116,6 +119,8 @@ async def _generate(
         async for output in outputs:
             if exchange and exchange.api in REPORTING:
                 _note_reports(exchange, output)
+            if follower is not None:
+                follower.note(cast(Json, output))
             yield output
 
 

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from sglang_gdn_cache.engine.frontend import Json, adjustments, anthropic, billing, keepalive, salts
-from sglang_gdn_cache.engine.frontend.exchange import REPORTING, SCOPE_KEY, Api, Exchange
+from sglang_gdn_cache.engine.frontend.exchange import CURRENT, REPORTING, SCOPE_KEY, Api, Exchange
 from sglang_gdn_cache.engine.frontend.replies import with_reports
 from sglang_gdn_cache.engine.launch import settings
 from sglang_gdn_cache.engine.seams import wraps
@@ -60,6 +60,7 @@ async def handle(
     client = keepalive.KeepAlive(send, _FILLERS.get(api, keepalive.BLANK_LINES))
     exchange = Exchange(api, client, adjustments.Adjustments(adjustments.counters()))
     scope[SCOPE_KEY] = exchange
+    CURRENT.set(exchange)
     try:
         if api in (*REPORTING, *_NATIVE):
             await _serve(original, route, scope, receive, exchange)

@@ -98,6 +98,14 @@ _ROLE_SWITCH = _refused_flag(
     "--enable-pd-role-switch", "A server keeps the cache that it started with, in either role."
 )
 
+_AHEAD_APART = _refused(
+    f"{flag_of('prefill_ahead')} with --disaggregation-mode",
+    lambda launch: (
+        Settings.from_environment().prefill_ahead and launch.args.disaggregation_mode != "null"
+    ),
+    "The server that sees a reply is not the one that prefills. Drop one of the two flags.",
+)
+
 _FILES = ("file", "fast_file")
 _STATELESS = ("aibrix", "eic", "simm", "tensorcast", "shm")
 _REFUSED_STORAGE = (
@@ -292,6 +300,7 @@ MODES = (
         "Each stage would weigh a transfer by its own layers. Drop one of the two flags.",
     ),
     _ROLE_SWITCH,
+    _AHEAD_APART,
     _refused(
         "--optimistic-prefill-attempts with a write-through host tier",
         lambda launch: (
@@ -368,7 +377,8 @@ MODES = (
 def in_use(server_args: Arguments, with_model: bool = True) -> list[Mode]:
     """The modes that a launch uses, as far as SGLang has resolved its settings."""
     launch = Launch(server_args, resolving_view(server_args))
-    modes = (_DECODE_SERVER, _ROLE_SWITCH) if _DECODE_SERVER.applies(launch) else MODES
+    of_decode = _DECODE_SERVER, _ROLE_SWITCH, _AHEAD_APART
+    modes = of_decode if _DECODE_SERVER.applies(launch) else MODES
     return [mode for mode in modes if (with_model or not mode.needs_model) and mode.applies(launch)]
 
 

@@ -80,6 +80,12 @@ class Settings:
         "only those that lead to a checkpoint.",
         choices=("all", "restorable"),
     )
+    prefill_ahead: bool = _option(
+        False,
+        "When a chat's reply ends, use idle time to compute the history as the template will "
+        "rewrite it for the next turn. `sglang-gdn-cache explain` says whether that would pay.",
+        switch=True,
+    )
     adopt_store: bool = _option(
         False,
         "Vouch that this server's weights, adapters and settings wrote the files that an earlier "

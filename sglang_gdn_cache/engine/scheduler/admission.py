@@ -93,6 +93,8 @@ class GdnPrefillAdder(PrefillAdder):
         """CONTINUE passes over `req`, OTHER ends the pass, and None leaves the choice to SGLang."""
         cache, manager = self.tree_cache, self.tree_cache.manager
         request, arrived = cache.requests.queue(req), req.time_stats.wait_queue_entry_time
+        if request.guess is not None:
+            return None
         verdict = manager.screen(request, _cached(req), arrived)
         if verdict is Verdict.END_PASS:
             return AddReqResult.OTHER

@@ -72,6 +72,12 @@ class PoolAllocator:
             return cast(ChainAllocator, self._pools).state_slots_fit_in_place(slots)
         return self._slots.slots_fit(slots)
 
+    def lacks(self, tokens: int, slots: int) -> tuple[bool, bool]:
+        """Whether this much KV would need an eviction, and whether this many slots would."""
+        if self.shares_memory:
+            tokens += math.ceil(slots * self.state_tokens)
+        return self._pools.available_size() < tokens, not self._slots.slots_fit(slots)
+
     def rebalance(self, tokens: int) -> None:
         """Have unified memory compact, if saves lack room while much more than `tokens` lies idle.
 

@@ -49,6 +49,11 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     slots, layers = allocator.state_slots.schedulable_available_size(), allocator.state.layer_map
     _check_pool(allocator.state, slots)
     markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
+    if Settings.from_environment().prefill_ahead and not markers.user:
+        raise ValueError(
+            f"{flag_of('prefill_ahead')} needs a chat template whose messages open with special "
+            "tokens. Give one as a Jinja file with --chat-template, or drop the flag."
+        )
     scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
     cache = create_cache(ctx, markers, prefill.cuts(model), scan_chunk)
     require_events(cache.settings.block_events, get_observability().kv_events_config)
@@ -114,6 +119,7 @@ def _config(settings: Settings, page_size: int, cuts: bool, scan_chunk: int) -> 
         max_hold=min([settings.max_hold_seconds, *(each / 2 for each in timeouts if each > 0)]),
         max_queued=get_schedule().max_queued_requests,
         restorable_blocks=settings.block_events == "restorable",
+        guesses=settings.prefill_ahead,
     )
 
 

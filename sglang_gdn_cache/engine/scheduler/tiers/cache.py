@@ -195,6 +195,8 @@ class TieredCache(GdnRadixCache):
         req = self._matched
         if req is None or req.rid != request.rid or not self.storage.open():
             return None
+        if self.requests.of(req).guess is not None:  # A chunk runs at once, or not at all.
+            return None
         earlier = self.ongoing_prefetch.get(request)
         decision = super().prefetch_from_storage(request, *args, **kwargs)
         if earlier is None and (ongoing := self.ongoing_prefetch.get(request)) is not None:

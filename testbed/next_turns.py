@@ -1,0 +1,193 @@
+"""Chats through the official clients, which send back whatever the server has replied.
+
+A generated model never ends its reasoning by itself, so its server needs `FLAGS` and `budget`. A
+tool call is forced by `tool_choice`.
+"""
+
+import random
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import anthropic
+import openai
+
+from sglang_gdn_cache.cpu.tokenizer import VOCAB_SIZE, WORD_IDS, SPECIAL_IDS, build_tokenizer
+from sglang_gdn_cache.harness.server import Server
+
+FLAGS = (
+    *("--reasoning-parser", "qwen3"),
+    *("--tool-call-parser", "qwen3_coder"),
+    "--enable-strict-thinking",
+    "--enable-cache-report",
+)
+
+TOKENIZER = build_tokenizer()
+_LETTERS = TOKENIZER.decode(WORD_IDS)
+_TOOL = {"name": "read", "description": "Read a file."}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"path": {"type": "string", "enum": ["pool.py", "tree.py"]}},
+    "required": ["path"],
+    "additionalProperties": False,
+}
+_CALL_TOKENS = 120
+
+
+def budget(reasoning_tokens: int) -> dict[str, str]:
+    """The environment in which a server ends each reply's reasoning after this many tokens."""
+    return {"SGLANG_MAX_THINK_TOKENS": str(reasoning_tokens)}
+
+
+@dataclass
+class Turn:
+    sent: float = field(default_factory=time.perf_counter)
+    arrivals: list[float] = field(default_factory=list)
+    """When each piece of a streamed reply came."""
+    prompt_tokens: int = 0
+    cached: int = 0
+    completion_tokens: int = 0
+    said: str = ""
+
+    @property
+    def computed(self) -> int:
+        return self.prompt_tokens - self.cached
+
+    @property
+    def first_token(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+
+class Chat:
+    """Chat Completions. `extra` is added to each body."""
+
+    def __init__(
+        self, server: Server, seed: object = 0, stream: bool = True, tools: bool = False, **extra: Any
+    ) -> None:
+        self.server, self.stream, self.has_tools, self.extra = server, stream, tools, extra
+        self.client = self._connect()
+        self.messages: list[Any] = []
+        self._rng = random.Random(str(seed))
+
+    def text(self, tokens: int) -> str:
+        return "".join(self._rng.choices(_LETTERS, k=tokens))
+
+    def ask(self, tokens: int, reply: int) -> Turn:
+        """Ask a question of this many tokens, and let the reply run to `reply` tokens."""
+        self.messages.append({"role": "user", "content": self.text(tokens)})
+        return self.send(reply)
+
+    def loop(self, steps: int, question: int, result: int, reasoning: int, reply: int) -> list[Turn]:
+        """A question, `steps` calls with a result of `result` tokens each, and the answer."""
+        self.messages.append({"role": "user", "content": self.text(question)})
+        turns = []
+        for _ in range(steps):
+            turns.append(self.send(reasoning + _CALL_TOKENS, calls=True))
+            self._give_result(self.text(result))
+        return [*turns, self.send(reply)]
+
+    def body(self, calls: bool = False) -> dict[str, Any]:
+        body: dict[str, Any] = {"messages": self.messages}
+        if self.has_tools:
+            function = _TOOL | {"parameters": _SCHEMA, "strict": False}
+            body["tools"] = [{"type": "function", "function": function}]
+            body |= {"tool_choice": "required", "parallel_tool_calls": False} if calls else {}
+        return body
+
+    def send(self, tokens: int, calls: bool = False) -> Turn:
+        # A random model would otherwise end its reply at any time, or open a message of its own.
+        others = set(range(VOCAB_SIZE)) - {*WORD_IDS, SPECIAL_IDS["</think>"]}
+        words = {"logit_bias": dict.fromkeys(map(str, others), -100)}
+        body = self.body(calls) | ({} if calls else words)
+        body |= {"model": "default", "max_tokens": tokens, "temperature": 0}
+        turn, create = Turn(), self.client.chat.completions.create
+        if self.stream:
+            options = {"stream": True, "stream_options": {"include_usage": True}}
+            message = {"role": "assistant", "content": "", "reasoning_content": ""}
+            for reply in create(**body, **options, extra_body=self.extra):
+                if reply.choices and _add(reply.choices[0].delta, message):
+                    turn.arrivals.append(time.perf_counter())
+        else:
+            reply = create(**body, extra_body=self.extra)
+            message = reply.choices[0].message.model_dump(exclude_none=True)
+        self.messages.append(message)
+        usage, turn.said = reply.usage, message["content"]
+        turn.prompt_tokens, turn.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        turn.cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+        return turn
+
+    def _connect(self) -> Any:
+        return openai.OpenAI(base_url=f"{self.server.url}/v1", api_key="none", max_retries=0)
+
+    def _give_result(self, result: str) -> None:
+        call = self.messages[-1]["tool_calls"][0]["id"]
+        self.messages.append({"role": "tool", "tool_call_id": call, "content": result})
+
+
+def _add(delta: Any, message: dict[str, Any]) -> bool:
+    """Add a streamed delta to its message. False if it was empty."""
+    parts = {key: getattr(delta, key, None) or "" for key in ("content", "reasoning_content")}
+    for key, part in parts.items():
+        message[key] += part
+    for call in delta.tool_calls or ():
+        function = {"name": call.function.name, "arguments": ""}
+        calls = message.setdefault("tool_calls", [{"id": call.id, "function": function}])
+        calls[0]["function"]["arguments"] += call.function.arguments or ""
+    return any(parts.values()) or bool(delta.tool_calls)
+
+
+class Messages(Chat):
+    """Anthropic's Messages, always streamed."""
+
+    def send(self, tokens: int, calls: bool = False) -> Turn:
+        body: dict[str, Any] = {"messages": self.messages, "max_tokens": tokens}
+        if self.has_tools:
+            body["tools"] = [_TOOL | {"input_schema": _SCHEMA}]
+        if calls:
+            body["tool_choice"] = {"type": "any", "disable_parallel_tool_use": True}
+        extra = {"temperature": 0} | self.extra
+        with self.client.messages.stream(model="default", **body, extra_body=extra) as stream:
+            reply = stream.get_final_message()
+        blocks = [block.model_dump(exclude_none=True) for block in reply.content]
+        self.messages.append({"role": "assistant", "content": blocks})
+        cached = reply.usage.cache_read_input_tokens or 0
+        said = "".join(block.get("text", "") for block in blocks)
+        return Turn(prompt_tokens=reply.usage.input_tokens + cached, cached=cached, said=said)
+
+    def _connect(self) -> Any:
+        return anthropic.Anthropic(base_url=self.server.url, api_key="none", max_retries=0)
+
+    def _give_result(self, result: str) -> None:
+        call = self.messages[-1]["content"][-1]["id"]
+        block = {"type": "tool_result", "tool_use_id": call, "content": result}
+        self.messages.append({"role": "user", "content": [block]})
+
+
+class Responses(Chat):
+    """OpenAI's Responses, with the history left to the server by `previous_response_id`."""
+
+    _previous: Any = None
+
+    def send(self, tokens: int, calls: bool = False) -> Turn:
+        body: dict[str, Any] = {"input": self.messages, "max_output_tokens": tokens}
+        if self.has_tools:
+            body["tools"] = [_TOOL | {"type": "function", "parameters": _SCHEMA, "strict": False}]
+        if calls:
+            body |= {"tool_choice": "required", "parallel_tool_calls": False}
+        if self._previous is not None:
+            body["previous_response_id"] = self._previous.id
+        reply = self.client.responses.create(
+            model="default", temperature=0, **body, extra_body=self.extra
+        )
+        self._previous, self.messages, usage = reply, [], reply.usage
+        cached = usage.input_tokens_details.cached_tokens
+        return Turn(prompt_tokens=usage.input_tokens, cached=cached, said=reply.output_text)
+
+    def _give_result(self, result: str) -> None:
+        call = self._previous.output[-1].call_id
+        self.messages.append({"type": "function_call_output", "call_id": call, "output": result})
