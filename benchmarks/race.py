@@ -14,7 +14,6 @@ Flags after `--` go to every server. The exit status is 1 if a server failed.
 import argparse
 import contextlib
 import functools
-import itertools
 import json
 import os
 import random
@@ -22,6 +21,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
@@ -38,7 +38,7 @@ from sglang_gdn_cache.harness.contestants import (
     UNIFIED,
 )
 from sglang_gdn_cache.harness.models import small_model
-from sglang_gdn_cache.harness.server import Server, ServerError, has_gpu
+from sglang_gdn_cache.harness.server import Server, ServerError, has_gpu, start_all
 from testbed.pairs import paired
 from testbed.race_loads import LOADS, play, timed
 from testbed.real_sizes import write_qwen3_5_4b
@@ -96,17 +96,27 @@ def race(args: argparse.Namespace, folder: Path) -> tuple[dict[str, Rounds], dic
 
     for group in [args.only] if args.together else [[name] for name in args.only]:
         with contextlib.ExitStack() as stack:
-            servers = {}
-            for name in group:
-                print(f"Starting {name}", file=sys.stderr)
+            print(f"Starting {', '.join(group)}", file=sys.stderr)
+            servers = {
+                name: CONTESTANTS[name].server(model, *flags, log=folder / f"{name}.log")
+                for name in group
+            }
+            for name, started in start_all(stack, servers).items():
                 with survived(name):
-                    server = CONTESTANTS[name].server(model, *flags, log=folder / f"{name}.log")
-                    servers[name] = stack.enter_context(server)
-            # Round 0 is not counted: it compiles the kernels that this load needs.
-            for load, seed in itertools.product(args.load, range(args.rounds + 1)):
-                for name in rng.sample(up := sorted(servers.keys() - failures.keys()), len(up)):
+                    started.result()
+
+            def run(name: str, load: str, seed: int, servers: dict[str, Server] = servers) -> None:
+                if name not in failures:
                     with survived(name):
                         runs[load][name].append(measure(servers[name], load, seed, args.shrink))
+
+            for load in args.load:
+                # Round 0 is not counted: it compiles the kernels that this load needs.
+                with ThreadPoolExecutor(len(group)) as pool:
+                    list(pool.map(functools.partial(run, load=load, seed=0), group))
+                for seed in range(1, args.rounds + 1):
+                    for name in rng.sample(group, len(group)):
+                        run(name, load, seed)
     return {
         load: {name: each[1:] for name, each in rounds.items() if len(each) > args.rounds}
         for load, rounds in runs.items()

@@ -4,16 +4,19 @@ A generated model never ends its reasoning by itself, so its server needs `FLAGS
 tool call is forced by `tool_choice`.
 """
 
+import json
 import random
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import anthropic
 import openai
+import requests
 
-from sglang_gdn_cache.cpu.tokenizer import VOCAB_SIZE, WORD_IDS, SPECIAL_IDS, build_tokenizer
+from sglang_gdn_cache.cpu.tokenizer import SPECIAL_IDS, VOCAB_SIZE, WORD_IDS, build_tokenizer
 from sglang_gdn_cache.harness.server import Server
 
 FLAGS = (
@@ -21,6 +24,7 @@ FLAGS = (
     *("--tool-call-parser", "qwen3_coder"),
     "--enable-strict-thinking",
     "--enable-cache-report",
+    "--enable-response-store",
 )
 
 TOKENIZER = build_tokenizer()
@@ -32,7 +36,11 @@ _SCHEMA = {
     "required": ["path"],
     "additionalProperties": False,
 }
-_CALL_TOKENS = 120
+_CALL_TOKENS = 100
+# A random model would end its reply at any time, open a message of its own, or pad a call for ever.
+_NO_WORDS = set(range(VOCAB_SIZE)) - {*WORD_IDS, SPECIAL_IDS["</think>"]}
+_SPACES = {ord("\n"): -75} | dict.fromkeys(b" \t\r", -100)
+_BIAS = {str(token): _SPACES.get(token, -50) for token in _NO_WORDS}
 
 
 def budget(reasoning_tokens: int) -> dict[str, str]:
@@ -47,7 +55,6 @@ class Turn:
     """When each piece of a streamed reply came."""
     prompt_tokens: int = 0
     cached: int = 0
-    completion_tokens: int = 0
     said: str = ""
 
     @property
@@ -67,7 +74,12 @@ class Chat:
     """Chat Completions. `extra` is added to each body."""
 
     def __init__(
-        self, server: Server, seed: object = 0, stream: bool = True, tools: bool = False, **extra: Any
+        self,
+        server: Server,
+        seed: object = 0,
+        stream: bool = True,
+        tools: bool = False,
+        **extra: Any,
     ) -> None:
         self.server, self.stream, self.has_tools, self.extra = server, stream, tools, extra
         self.client = self._connect()
@@ -82,7 +94,9 @@ class Chat:
         self.messages.append({"role": "user", "content": self.text(tokens)})
         return self.send(reply)
 
-    def loop(self, steps: int, question: int, result: int, reasoning: int, reply: int) -> list[Turn]:
+    def loop(
+        self, steps: int, question: int, result: int, reasoning: int, reply: int
+    ) -> list[Turn]:
         """A question, `steps` calls with a result of `result` tokens each, and the answer."""
         self.messages.append({"role": "user", "content": self.text(question)})
         turns = []
@@ -100,26 +114,25 @@ class Chat:
         return body
 
     def send(self, tokens: int, calls: bool = False) -> Turn:
-        # A random model would otherwise end its reply at any time, or open a message of its own.
-        others = set(range(VOCAB_SIZE)) - {*WORD_IDS, SPECIAL_IDS["</think>"]}
-        words = {"logit_bias": dict.fromkeys(map(str, others), -100)}
-        body = self.body(calls) | ({} if calls else words)
-        body |= {"model": "default", "max_tokens": tokens, "temperature": 0}
-        turn, create = Turn(), self.client.chat.completions.create
+        body = self.body(calls) | {"model": "default", "max_tokens": tokens, "temperature": 0}
         if self.stream:
-            options = {"stream": True, "stream_options": {"include_usage": True}}
-            message = {"role": "assistant", "content": "", "reasoning_content": ""}
-            for reply in create(**body, **options, extra_body=self.extra):
-                if reply.choices and _add(reply.choices[0].delta, message):
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        turn, message = Turn(), {"role": "assistant", "content": "", "reasoning_content": ""}
+        for reply in self._replies(
+            body, self.extra | ({"logit_bias": _BIAS} if tokens > 1 else {})
+        ):
+            for choice in reply["choices"]:
+                if _add(choice.get("delta") or choice["message"], message):
                     turn.arrivals.append(time.perf_counter())
-        else:
-            reply = create(**body, extra_body=self.extra)
-            message = reply.choices[0].message.model_dump(exclude_none=True)
         self.messages.append(message)
-        usage, turn.said = reply.usage, message["content"]
-        turn.prompt_tokens, turn.completion_tokens = usage.prompt_tokens, usage.completion_tokens
-        turn.cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+        usage, turn.said = reply["usage"], message["content"]
+        turn.prompt_tokens = usage["prompt_tokens"]
+        turn.cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         return turn
+
+    def _replies(self, body: dict[str, Any], extra: dict[str, Any]) -> Iterator[Any]:
+        reply = self.client.chat.completions.create(**body, extra_body=extra)
+        return (each.model_dump() for each in (reply if self.stream else [reply]))
 
     def _connect(self) -> Any:
         return openai.OpenAI(base_url=f"{self.server.url}/v1", api_key="none", max_retries=0)
@@ -129,16 +142,31 @@ class Chat:
         self.messages.append({"role": "tool", "tool_call_id": call, "content": result})
 
 
-def _add(delta: Any, message: dict[str, Any]) -> bool:
-    """Add a streamed delta to its message. False if it was empty."""
-    parts = {key: getattr(delta, key, None) or "" for key in ("content", "reasoning_content")}
+def _add(delta: dict[str, Any], message: dict[str, Any]) -> bool:
+    """Add a streamed delta, or a whole reply, to its message. False if it was empty."""
+    parts = {key: delta.get(key) or "" for key in ("content", "reasoning_content")}
     for key, part in parts.items():
         message[key] += part
-    for call in delta.tool_calls or ():
-        function = {"name": call.function.name, "arguments": ""}
-        calls = message.setdefault("tool_calls", [{"id": call.id, "function": function}])
-        calls[0]["function"]["arguments"] += call.function.arguments or ""
-    return any(parts.values()) or bool(delta.tool_calls)
+    for call in delta.get("tool_calls") or ():
+        function = {"name": call["function"]["name"], "arguments": ""}
+        calls = message.setdefault("tool_calls", [{"id": call["id"], "function": function}])
+        calls[0]["function"]["arguments"] += call["function"]["arguments"] or ""
+    return any(parts.values()) or bool(delta.get("tool_calls"))
+
+
+class BareChat(Chat):
+    """Streams without the official client, which is too slow to time many streams at once."""
+
+    def _connect(self) -> Any:
+        return requests.Session()
+
+    def _replies(self, body: dict[str, Any], extra: dict[str, Any]) -> Iterator[Any]:
+        url = f"{self.server.url}/v1/chat/completions"
+        with self.client.post(url, json=body | extra, stream=True, timeout=300) as response:
+            response.raise_for_status()
+            for line in response.iter_lines(chunk_size=None):
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
 
 
 class Messages(Chat):
@@ -182,7 +210,7 @@ class Responses(Chat):
         if self._previous is not None:
             body["previous_response_id"] = self._previous.id
         reply = self.client.responses.create(
-            model="default", temperature=0, **body, extra_body=self.extra
+            model=str(self.server.model), temperature=0, **body, extra_body=self.extra
         )
         self._previous, self.messages, usage = reply, [], reply.usage
         cached = usage.input_tokens_details.cached_tokens

@@ -30,6 +30,7 @@ _SKIP_DECODE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
 
 OURS = Contestant("ours", ("--enable-gdn-cache",))
 OURS_SERIAL = Contestant("ours, no overlap", (*OURS.flags, "--disable-overlap-schedule"))
+AHEAD = Contestant("ours, ahead", (*OURS.flags, "--gdn-cache-prefill-ahead"))
 DEFAULT = Contestant("stock default")
 EAGER = Contestant("stock eager", _EVERY_BOUNDARY)
 DENSE = Contestant("stock eager, every 64", (*_EVERY_BOUNDARY, "--mamba-track-interval", 64))

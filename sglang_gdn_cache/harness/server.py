@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -169,3 +170,11 @@ class Server:
     def flush(self) -> None:
         """Empty the prefix cache, once the requests in flight have ended."""
         self.post("/flush_cache?timeout=60")
+
+
+def start_all(
+    stack: contextlib.ExitStack, servers: Mapping[str, Server]
+) -> dict[str, Future[Server]]:
+    """Start servers side by side, until `stack` ends. Each result raises if its server failed."""
+    with ThreadPoolExecutor(len(servers)) as pool:
+        return {name: pool.submit(stack.enter_context, each) for name, each in servers.items()}

@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass
 
 from sglang_gdn_cache.cli import values
 from sglang_gdn_cache.cli.explain import losses, service
+from sglang_gdn_cache.cli.explain.ahead import Ahead
 from sglang_gdn_cache.cli.explain.figures import Figures, read, watch
 from sglang_gdn_cache.cli.explain.holds import Holds
 from sglang_gdn_cache.cli.explain.service import Service
@@ -29,6 +30,7 @@ from sglang_gdn_cache.core.reporting.stats import METRIC_PREFIX
 class Summary(losses.Summary):
     window_seconds: float | None
     held_back: Holds
+    prefill_ahead: Ahead
     adjusted_fields: dict[str, int]
     """How often each advisory field of a request was read leniently."""
     service: Service
@@ -64,7 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json",
         action="store_true",
         help="print requests, prompt_tokens, cached_tokens, lost_tokens, losses, window_seconds, "
-        "held_back, adjusted_fields, service, replicas, control and cautions. Times are in seconds",
+        "held_back, prefill_ahead, adjusted_fields, service, replicas, control and cautions. Times "
+        "are in seconds",
     )
 
 
@@ -101,6 +104,7 @@ def _summarise(ours: Sequence[str], controls: Sequence[str], window: float | Non
         **vars(losses.summarise(figures)),
         window_seconds=window,
         held_back=Holds.of(figures),
+        prefill_ahead=Ahead.of(figures),
         adjusted_fields={field: int(count) for field, count in adjusted.items() if count},
         service=served,
         replicas={url: Service.of(servers[url]) for url in ours},
@@ -111,7 +115,7 @@ def _summarise(ours: Sequence[str], controls: Sequence[str], window: float | Non
 
 def _as_text(summary: Summary) -> str:
     lines = [] if summary.window_seconds is None else [f"In {summary.window_seconds:,.0f} s:"]
-    lines += [*summary.lines(), *summary.held_back.lines()]
+    lines += [*summary.lines(), *summary.held_back.lines(), *summary.prefill_ahead.lines()]
     if summary.adjusted_fields:
         counts = ", ".join(f"{name} ({count:,})" for name, count in summary.adjusted_fields.items())
         lines.append(
