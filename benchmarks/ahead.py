@@ -113,17 +113,13 @@ def first_tokens(servers: dict[str, Server], args: argparse.Namespace) -> dict[s
 def work(server: Server) -> Figures:
     """SGLang's counts leave the guesses out, so ours are added."""
     metrics.settle(server)
-    own = {
-        name: f"sglang:gdn_cache_ahead_{name}_total" for name in ("forwards", "tokens", "guesses")
-    }
     tokens = metrics.samples(server, "sglang:realtime_tokens_total")
-    guesses = metrics.samples(server, own["guesses"])
     return {
         "forwards": metrics.total(server, "sglang:cuda_graph_passes_total")
-        + metrics.total(server, own["forwards"]),
+        + metrics.total(server, "sglang:gdn_cache_ahead_forwards_total"),
         "tokens": sum(each.value for each in tokens if each.labels["mode"] != "prefill_cache")
-        + metrics.total(server, own["tokens"]),
-        "guesses computed": sum(x.value for x in guesses if x.labels["outcome"] == "computed"),
+        + metrics.total(server, "sglang:gdn_cache_ahead_tokens_total"),
+        "guesses computed": next_turns.outcomes(server)["computed"],
     }
 
 

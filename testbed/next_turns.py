@@ -4,9 +4,11 @@ A generated model never ends its reasoning by itself, so its server needs `FLAGS
 tool call is forced by `tool_choice`.
 """
 
+import contextlib
 import json
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -17,7 +19,8 @@ import openai
 import requests
 
 from sglang_gdn_cache.cpu.tokenizer import SPECIAL_IDS, VOCAB_SIZE, WORD_IDS, build_tokenizer
-from sglang_gdn_cache.harness.server import Server
+from sglang_gdn_cache.harness.server import Server, ServerError
+from testbed import metrics
 
 FLAGS = (
     *("--reasoning-parser", "qwen3"),
@@ -36,7 +39,7 @@ _SCHEMA = {
     "required": ["path"],
     "additionalProperties": False,
 }
-_CALL_TOKENS = 100
+_CALL_TOKENS, _PATIENCE_SECONDS = 100, 60
 # A random model would end its reply at any time, open a message of its own, or pad a call for ever.
 _NO_WORDS = set(range(VOCAB_SIZE)) - {*WORD_IDS, SPECIAL_IDS["</think>"]}
 _SPACES = {ord("\n"): -75} | dict.fromkeys(b" \t\r", -100)
@@ -46,6 +49,26 @@ _BIAS = {str(token): _SPACES.get(token, -50) for token in _NO_WORDS}
 def budget(reasoning_tokens: int) -> dict[str, str]:
     """The environment in which a server ends each reply's reasoning after this many tokens."""
     return {"SGLANG_MAX_THINK_TOKENS": str(reasoning_tokens)}
+
+
+def outcomes(server: Server) -> Counter[str]:
+    """What has become of a server's guesses, on all of its ranks."""
+    counts = Counter[str]()
+    for sample in metrics.samples(server, "sglang:gdn_cache_ahead_guesses_total"):
+        counts[sample.labels["outcome"]] += int(sample.value)
+    return +counts
+
+
+@contextlib.contextmanager
+def guessed(server: Server, outcome: str = "computed") -> Iterator[None]:
+    """Pause at the block's end, as a user who reads, until one more guess has had this outcome."""
+    before = outcomes(server)
+    yield
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (new := outcomes(server) - before)[outcome]:
+        if time.monotonic() > deadline:
+            raise ServerError(f"No guess was {outcome}, only {dict(new)}. See {server.log}.")
+        time.sleep(0.05)
 
 
 @dataclass
@@ -104,6 +127,12 @@ class Chat:
             turns.append(self.send(reasoning + _CALL_TOKENS, calls=True))
             self._give_result(self.text(result))
         return [*turns, self.send(reply)]
+
+    def next_prompt(self, tokens: int) -> list[int]:
+        """The token ids of the prompt that another question of this many tokens would make."""
+        messages = [*self.messages, {"role": "user", "content": self.text(tokens)}]
+        body = self.body() | {"messages": messages} | self.extra
+        return self.server.post("/v1/tokenize", body).json()["tokens"]
 
     def body(self, calls: bool = False) -> dict[str, Any]:
         body: dict[str, Any] = {"messages": self.messages}

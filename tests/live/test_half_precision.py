@@ -14,9 +14,10 @@ import torch
 
 from sglang_gdn_cache.cpu.model import build_model
 from sglang_gdn_cache.harness.client import Client, cached, error
-from sglang_gdn_cache.harness.contestants import OURS, Contestant
+from sglang_gdn_cache.harness.contestants import AHEAD, Contestant
 from sglang_gdn_cache.harness.reference import Reference
 from sglang_gdn_cache.harness.server import has_gpu
+from testbed import next_turns
 from tests.live import faults, syncs
 
 pytestmark = pytest.mark.live
@@ -30,7 +31,8 @@ SMALL_POOLS = "--max-mamba-cache-size", 24, "--max-total-tokens", KV_TOKENS
 TAILS = 70, 70, 70, 900
 HINTED = {"ignore_eos": True, "custom_params": {"gdn_checkpoints": HINTS}}
 
-BASE = OURS.plus("bf16", "--dtype", "bfloat16", "--chunked-prefill-size", 512, *SMALL_POOLS)
+BF16 = "--dtype", "bfloat16", "--chunked-prefill-size", 512, "--enable-metrics"
+BASE = AHEAD.plus("bf16", *BF16, *SMALL_POOLS)
 TRITON, FLASHINFER = (
     BASE.plus(kernel, "--linear-attn-prefill-backend", kernel)
     for kernel in ("triton", "flashinfer")
@@ -120,7 +122,7 @@ def overfill(client, forks):
 
 def hit_over_cold(server, setting):
     """The mean error of hits on three snapshots and a reply, over that of the same misses."""
-    client, reference = Client(server), Reference(server.model)
+    client = Client(server)
     prompt = client.tokens(PROMPT)
     server.flush()
     history = prompt + client.ask(prompt, REPLY, sampling=HINTED)["output_ids"]
@@ -135,6 +137,11 @@ def hit_over_cold(server, setting):
         *hinted, replied = map(cached, hits)
         assert hinted == HINTS
         assert replied == len(history) - 1 or (setting is MTP and replied == TRACKED)
+    return over_cold(client, prompts, hits)
+
+
+def over_cold(client, prompts, hits):
+    reference = Reference(client.server.model)
     misses = [client.ask(each, 6, cache_salt=str(i)) for i, each in enumerate(prompts)]
     assert not any(map(cached, misses))
     hit, cold = (
@@ -151,6 +158,23 @@ def test_only_a_wrong_state_makes_a_hit_worse_than_a_miss(half, launch, switch, 
     switch.write_text(fault)
     ratio = hit_over_cold(half, launch.setting)
     print(f"{fault or 'no fault'}: {ratio:.2f} times the cold error")
+    assert (ratio > MOST_OVER_COLD) == bool(fault)
+
+
+@pytest.mark.parametrize("fault", ["", "restore skipped"])
+def test_a_next_turn_that_was_computed_ahead_is_as_good_as_a_miss(half, switch, fault):
+    """The fault is planted only while the guess runs, in two chunks."""
+    half.flush()
+    chat = next_turns.Chat(half, stream=False, chat_template_kwargs={"enable_thinking": False})
+    switch.write_text(fault)
+    with next_turns.guessed(half):
+        chat.ask(100, 530)
+    switch.write_text("")
+    client, prompts = Client(half), [chat.next_prompt(3) for _ in range(4)]
+    hits = [client.ask(each, 6) for each in prompts]
+    assert len(prompts[0]) - cached(hits[0]) < 40
+    ratio = over_cold(client, prompts, hits)
+    print(f"ahead, {fault or 'no fault'}: {ratio:.2f} times the cold error")
     assert (ratio > MOST_OVER_COLD) == bool(fault)
 
 
