@@ -71,7 +71,8 @@ def fill(server: Server) -> None:
 def history(server: Server, case: str, seed: int, scale: int) -> Chat:
     chat = Chat(server, f"{case} {seed}", tools=case == "loop")
     if case == "loop":
-        chat.loop(STEPS, 200, RESULT * scale, REASONING, REASONING + 100)
+        chat.loop(STEPS, 200, RESULT * scale, REASONING)
+        chat.send(REASONING + 100)
     else:
         chat.ask(200, REASONING + ANSWER * scale)
     return chat

@@ -117,16 +117,12 @@ class Chat:
         self.messages.append({"role": "user", "content": self.text(tokens)})
         return self.send(reply)
 
-    def loop(
-        self, steps: int, question: int, result: int, reasoning: int, reply: int
-    ) -> list[Turn]:
-        """A question, `steps` calls with a result of `result` tokens each, and the answer."""
+    def loop(self, steps: int, question: int, result: int, reasoning: int) -> None:
+        """A question, and `steps` calls with results of this many tokens. The answer is next."""
         self.messages.append({"role": "user", "content": self.text(question)})
-        turns = []
         for _ in range(steps):
-            turns.append(self.send(reasoning + _CALL_TOKENS, calls=True))
-            self._give_result(self.text(result))
-        return [*turns, self.send(reply)]
+            self.send(reasoning + _CALL_TOKENS, calls=True)
+            self.give_result(self.text(result))
 
     def next_prompt(self, tokens: int) -> list[int]:
         """The token ids of the prompt that another question of this many tokens would make."""
@@ -137,7 +133,7 @@ class Chat:
     def body(self, calls: bool = False) -> dict[str, Any]:
         body: dict[str, Any] = {"messages": self.messages}
         if self.has_tools:
-            function = _TOOL | {"parameters": _SCHEMA, "strict": False}
+            function = _TOOL | {"parameters": _SCHEMA, "strict": True}
             body["tools"] = [{"type": "function", "function": function}]
             body |= {"tool_choice": "required", "parallel_tool_calls": False} if calls else {}
         return body
@@ -166,7 +162,7 @@ class Chat:
     def _connect(self) -> Any:
         return openai.OpenAI(base_url=f"{self.server.url}/v1", api_key="none", max_retries=0)
 
-    def _give_result(self, result: str) -> None:
+    def give_result(self, result: str) -> None:
         call = self.messages[-1]["tool_calls"][0]["id"]
         self.messages.append({"role": "tool", "tool_call_id": call, "content": result})
 
@@ -219,7 +215,7 @@ class Messages(Chat):
     def _connect(self) -> Any:
         return anthropic.Anthropic(base_url=self.server.url, api_key="none", max_retries=0)
 
-    def _give_result(self, result: str) -> None:
+    def give_result(self, result: str) -> None:
         call = self.messages[-1]["content"][-1]["id"]
         block = {"type": "tool_result", "tool_use_id": call, "content": result}
         self.messages.append({"role": "user", "content": [block]})
@@ -245,6 +241,6 @@ class Responses(Chat):
         cached = usage.input_tokens_details.cached_tokens
         return Turn(prompt_tokens=usage.input_tokens, cached=cached, said=reply.output_text)
 
-    def _give_result(self, result: str) -> None:
+    def give_result(self, result: str) -> None:
         call = self._previous.output[-1].call_id
         self.messages.append({"type": "function_call_output", "call_id": call, "output": result})

@@ -1,6 +1,7 @@
 """A plugin that spoils the cache in the way that a file names at that moment."""
 
 import os
+import time
 from pathlib import Path
 
 from sglang_gdn_cache.harness.reference import TOLERANCE
@@ -27,7 +28,7 @@ def register():
 
 
 def _spoil_books():
-    from sglang_gdn_cache.core import Boundaries
+    from sglang_gdn_cache.core import Boundaries, Manager
     from sglang_gdn_cache.engine.frontend.markers import Markers
     from sglang_gdn_cache.engine.scheduler.allocator import PoolAllocator
 
@@ -39,6 +40,8 @@ def _spoil_books():
     take = PoolAllocator.take
     plant("messages not found", Markers, "find", lambda *_: Boundaries())
     plant("slot leaked", PoolAllocator, "take", lambda self: take(self) and take(self))
+    chunk_end = Manager.end_of_chunk
+    plant("guesses slowed", Manager, "end_of_chunk", lambda *a: time.sleep(0.3) or chunk_end(*a))
 
 
 def _spoil_states():
