@@ -39,6 +39,7 @@ OPTIONS = {
     "max_hold_seconds": (300, [0]),
     "host_kv_ratio": (11, [1]),
     "block_events": ("all", ["restorable"]),
+    "prefill_ahead": (False, [True]),
     "adopt_store": (False, [True]),
 }
 """Each option's default, and other values that it takes."""

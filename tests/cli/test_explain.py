@@ -220,3 +220,25 @@ def test_a_bad_window_is_a_usage_error(window, capsys):
     with pytest.raises(SystemExit):
         main(["explain", "--window", window])
     assert "such as 90s, 10m or 1h" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rewritten", "queued", "advice"),
+    [(3000, 0.1, "Add --gdn-cache-prefill-ahead"), (3000, 0.9, "would not pay"), (500, 0.1, None)],
+)
+def test_it_says_when_prefill_ahead_would_pay(explain, rewritten, queued, advice):
+    page = traffic({}) + series("rewritten_tokens_total", rewritten)
+    for name, seconds in ("queue_time", queued), ("time_to_first_token", 1):
+        page += f"sglang:{name}_seconds_sum {seconds}\nsglang:{name}_seconds_count 1\n"
+    said = explain(page).splitlines()[2:]
+    assert len(said) == 2 * bool(advice)
+    assert not advice or (said[0].startswith("40% of the computed") and advice in said[1])
+
+
+@pytest.mark.parametrize(("saved", "advises"), [(900, False), (100, True)])
+def test_it_says_what_prefill_ahead_cost_and_saved(explain, saved, advises):
+    page = traffic({}) + series("ahead_guesses_total", 7, outcome="computed")
+    page += series("ahead_tokens_total", 1000) + series("ahead_tokens_saved_total", saved)
+    said = explain(page)
+    assert f"computed 1,000 tokens, and next turns have used {saved} so far" in said
+    assert ("drop --gdn-cache-prefill-ahead" in said) == advises

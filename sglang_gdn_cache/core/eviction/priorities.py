@@ -44,8 +44,12 @@ class HintPriorities:
                 query_end = None
                 start = None if start is checkpoint else start
             checkpoint = checkpoint.parent
-        if start is not None:  # If it was kept for a loop, this request has left that loop.
-            self._policy.set_priority(start, start.weight, kept=False)
+        if start is None:
+            return
+        # If it was kept for a loop, this request has left that loop. So has one that hits a guess.
+        self._policy.set_priority(start, start.weight, kept=False)
+        if start.parent and start.parent.kept and not request.boundaries.query_end:
+            self._policy.set_priority(start.parent, start.parent.weight, kept=False)
 
     def outdate(self, checkpoint: Checkpoint | None, fork: int) -> None:
         """Devalue a branch from `checkpoint` up to depth `fork`, while nothing else needs it."""

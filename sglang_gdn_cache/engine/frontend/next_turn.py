@@ -20,7 +20,7 @@ from sglang.srt.managers.io_struct import BaseReq, GenerateReqInput, hook_custom
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from starlette.datastructures import State
 
-from sglang_gdn_cache.engine.frontend import Json, rendering
+from sglang_gdn_cache.engine.frontend import Json, prompts, rendering
 from sglang_gdn_cache.engine.frontend.exchange import Api, Exchange
 from sglang_gdn_cache.engine.seams import uses
 
@@ -114,7 +114,10 @@ class Follower:
                 role="tool", content=_PLACEHOLDER, tool_call_id=reply.tool_calls[0].id
             )
         chat.messages = [*chat.messages, said, follows]
-        return rendering.tokens_of(serving, chat)
+        tokens = rendering.tokens_of(serving, chat)
+        vocabulary = self._manager.model_config.token_id_vocab_size
+        prompts.check(GenerateReqInput(input_ids=list(tokens)), vocabulary)
+        return tokens
 
 
 def may_follow(obj: GenerateReqInput) -> bool:

@@ -43,6 +43,9 @@ FLAGS = {
     "any other --hicache-storage-backend": f"{STORAGE} nixl",
     "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
     "--offload-group-size": f"{STORAGE} file --offload-group-size 2",
+    "--gdn-cache-prefill-ahead with --disaggregation-mode": (
+        "--gdn-cache-prefill-ahead --disaggregation-mode decode"
+    ),
     "--gdn-cache-adopt-store without --hicache-storage-backend": "--gdn-cache-adopt-store",
     "--gdn-cache-adopt-store with --hicache-storage-backend mooncake": (
         f"--gdn-cache-adopt-store {STORAGE} mooncake"
