@@ -259,10 +259,11 @@ CONTROLS |= {f"pause {mode}": paused(mode) for mode in ("abort", "in_place", "re
 
 def control_after_a_reply(server, reference, control, other_weights, has_begun):
     """The guess has five chunks, which must have been slowed."""
-    chat, before = scripted_loop(server, result=1100), outcomes(server)
+    chat, before = scripted_loop(server, control.__name__, result=1100), outcomes(server)
     forwards = count(server, "gdn_cache_ahead_forwards_total")
     chat.send(1)
     while has_begun and count(server, "gdn_cache_ahead_forwards_total") == forwards:
+        assert outcomes(server) == before
         time.sleep(0.01)
     changed = control(server, other_weights)
     forwards = count(server, "gdn_cache_ahead_forwards_total")
@@ -289,7 +290,7 @@ def test_a_shutdown_does_not_wait_for_a_guess(model, planted, switch):
     """In chunks of 16 tokens, the guess would take over a minute."""
     switch.write_text("guesses slowed")
     with serve(model, planted, "--chunked-prefill-size", 16) as server:
-        scripted_loop(server, result=1300).send(1)
+        scripted_loop(server, result=1100).send(1)
         time.sleep(1)
         assert count(server, "gdn_cache_ahead_forwards_total")
         server.process.terminate()
