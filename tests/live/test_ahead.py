@@ -300,6 +300,7 @@ def test_a_shutdown_does_not_wait_for_a_guess(model, planted, switch):
 
 
 HOST = "--enable-hierarchical-cache", "--hicache-ratio", 4
+ATTENTION_RANKS = "--tp-size", 2, "--attn-dp-size", 2
 MODES = {
     "no overlap": ("qwen3_5", "--disable-overlap-schedule", "--gdn-cache-eviction", "lru"),
     "unified": ("qwen3_5", "--enable-unified-memory", "--enable-mixed-chunk"),
@@ -310,7 +311,8 @@ MODES = {
     "tensor": ("qwen3_next", "--tp-size", 2),
     "pipeline": ("qwen3_5_deep", "--pp-size", 2),
     "data": ("qwen3_5", "--dp-size", 2, "--tokenizer-worker-num", 2),
-    "attention": ("qwen3_5", "--tp-size", 2, "--attn-dp-size", 2),
+    "attention": ("qwen3_5", *ATTENTION_RANKS),
+    "local control": ("qwen3_5", *ATTENTION_RANKS, "--enable-dp-attention-local-control-broadcast"),
     "KDA": ("kimi_linear", "--enable-priority-scheduling", "--incremental-streaming-output"),
     "vision": ("qwen3_5_vl", "--gdn-cache-eviction", "greedy-dual"),
     "deterministic": ("qwen3_5", "--enable-deterministic-inference"),
@@ -334,6 +336,6 @@ def test_a_mode_computes_ahead_and_yields_to_control(tmp_path, planted, switch, 
                 chat.send(REPLY)
             judge_next_query(chat, reference, OWN_TOKENS + page - 1)
         switch.write_text("guesses slowed")
-        for name in "flush", "pause retract":
+        for name in "flush", "pause retract", "release":
             control_after_a_reply(server, reference, CONTROLS[name], None, has_begun=True)
         assert "Received output for" not in server.log.read_text()

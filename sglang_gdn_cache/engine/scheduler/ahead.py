@@ -8,6 +8,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_ABORT
@@ -15,6 +16,7 @@ from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.exit_ledger import record_send
 from sglang.srt.mem_cache.common import match_kv_cache
+from sglang.srt.runtime_context import is_control_broadcast_local
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sglang_gdn_cache.core import Outcome
@@ -26,7 +28,7 @@ from sglang_gdn_cache.engine.seams import uses, writes
 _CHUNK, _IDLE_CHUNK = 256, 1024
 _DECODES_BETWEEN = 4
 """The steps that running requests get after any prefill, before a chunk may follow."""
-_MOST_WAITING = 64
+_MOST_WAITING, _MOST_STEPS_APART = 64, 8
 _ONLY_LOOK = (
     io_struct.GetInternalStateReq,
     io_struct.OpenSessionReqInput,
@@ -46,7 +48,7 @@ class Ahead:
         self._chunk: Req | None = None
         """The latest chunk, until the scheduler has no trace of it."""
         self._held: list[object] = []
-        self._decodes = self._chunks = 0
+        self._decodes = self._chunks = self._waited = 0
         self._sampling = SamplingParams(max_new_tokens=0, temperature=0)
         self._sampling.normalize(None)
 
@@ -68,9 +70,12 @@ class Ahead:
             if isinstance(each, NextTurn):
                 self._add(each)
                 continue
-            if _is_control(each):
+            if isinstance(each, io_struct.AbortReq):
+                if each.abort_all:
+                    self._cancel()
+            elif _is_control(each):
                 self._cancel()
-                if self._chunk is not None:
+                if self._must_wait():
                     self._held = inputs[position:]
                     break
             passed.append(each)
@@ -90,7 +95,7 @@ class Ahead:
         if plan.batch_to_run is not None:
             self._chunk = chunk
             plan.batch_to_run.prefill_stats = None  # They are what SGLang's hit rate counts.
-            if len(chunk.origin_input_ids) == len(self._guesses[-1][0].tokens):
+            if len(chunk.origin_input_ids) == len(self._guesses[-1][1].origin_input_ids):
                 self._guesses.pop()
             return plan
         if not chunk.finished():
@@ -109,8 +114,7 @@ class Ahead:
         end = self._cache.requests.markers.find(tokens).last_message or 0
         if not page <= end < self._scheduler.max_req_input_len:
             return
-        del tokens[end // page * page :]
-        guess = self._req(turn, tokens)
+        guess = self._req(turn, tokens[: end // page * page])  # Later stages still need `turn`.
         self._match(guess)
         if self._manager.guess(self._cache.requests.of(guess), turn.answered):
             self._guesses.append((turn, guess))
@@ -125,6 +129,17 @@ class Ahead:
             self._guesses.pop()
             self._manager.give_up_a_guess(Outcome.CANCELLED)
         self._cache.report_metrics()
+
+    def _must_wait(self) -> bool:
+        """Whether a control request would find a chunk under way, on any rank that runs it now."""
+        scheduler, is_busy = self._scheduler, self._chunk is not None
+        # Attention ranks step along with another's chunk, and may get the request a little apart.
+        if is_control_broadcast_local() and self._waited < _MOST_STEPS_APART:
+            only_steps_along = scheduler.is_fully_idle(ignore_idle_batches=True)
+            is_busy |= only_steps_along and not scheduler.is_fully_idle()
+        waits = any(control_request_all_gather_object(is_busy))
+        self._waited = self._waited + 1 if waits else 0
+        return waits
 
     def _is_free(self, running: ScheduleBatch) -> bool:
         scheduler = self._scheduler
@@ -210,6 +225,6 @@ class Ahead:
 
 
 def _is_control(message: object) -> bool:
-    if isinstance(message, io_struct.AbortReq):
-        return bool(message.abort_all)
+    if getattr(message, "pp_probe", False):  # The request that it probes for has come before.
+        return False
     return not (io_struct.tokenized_requests(message) or isinstance(message, _ONLY_LOOK))
