@@ -1,7 +1,7 @@
 """Time --gdn-cache-prefill-ahead: the first token that it gains, and what other streams pay.
 
 A GPU serves the layers of Qwen3.5-4B with dummy weights, and --cpu the wide model. All servers stay
-up and take turns, and one-off prompts fill their pools before each measurement. Each reply reasons
+up and take turns, and one-off prompts fill their pools before each part. Each reply reasons
 for 100 tokens.
 
 `first` times a query of 30 tokens through OpenAI's client, a pause after a reply with an answer of
@@ -120,30 +120,42 @@ def work(server: Server) -> Figures:
         + metrics.total(server, "sglang:gdn_cache_ahead_forwards_total"),
         "tokens": sum(each.value for each in tokens if each.labels["mode"] != "prefill_cache")
         + metrics.total(server, "sglang:gdn_cache_ahead_tokens_total"),
+        "generated": sum(each.value for each in tokens if each.labels["mode"] == "decode"),
         "guesses computed": next_turns.outcomes(server)["computed"],
+        "tokens saved": metrics.total(server, "sglang:gdn_cache_ahead_tokens_saved_total"),
     }
 
 
 def play(server: Server, seed: int, period: float) -> Figures:
-    """Run the users' chats. A user's turns are due `period` seconds apart, on average."""
-    fill(server)
-    before, began, ends = work(server), time.perf_counter(), []
+    """Run the users' chats. A user's turns are due `period` seconds apart, on average.
+
+    Without a period, work is counted until the first user has done, while the queue is never empty.
+    """
+    before, began, afters = work(server), time.perf_counter(), []
 
     def user(number: int) -> list[Turn]:
-        rng, chat, turns = random.Random(f"{seed} {number}"), BareChat(server, (seed, number)), []
+        rng, chat, turns = (
+            random.Random(f"{seed} {number}"),
+            BareChat(server, (seed, number, bool(period))),
+            [],
+        )
         due = began + rng.uniform(0, period)
         for _ in range(TURNS):
             time.sleep(max(due - time.perf_counter(), rng.uniform(0, 0.3)))
             turns.append(chat.ask(rng.randint(20, 100), REASONING + rng.randint(100, 300)))
             due += period * rng.uniform(0.5, 1.5)
-        ends.append(time.perf_counter())
+        afters.append(work(server) if not (period or afters) else {})
         return turns
 
     with ThreadPoolExecutor(USERS) as pool:
         chats = list(pool.map(user, range(USERS)))
-    seconds, after = max(ends) - began, work(server)
+    seconds, after = time.perf_counter() - began, next(filter(None, afters), work(server))
+    done = {name: after[name] - before[name] for name in after}
+    generated = done.pop("generated")
+    for name in "forwards", "tokens":
+        done[f"{name} for 1,000 generated"] = 1e3 * done.pop(name) / generated
     gaps = [gap for turns in chats for turn in turns for gap in turn.gaps]
-    return {name: after[name] - before[name] for name in after} | {
+    return done | {
         "replies": USERS * TURNS,
         "seconds": seconds,
         "first turn's token, ms": 1e3 * statistics.fmean(turns[0].first_token for turns in chats),
@@ -159,6 +171,8 @@ def loads(servers: dict[str, Server], rounds: int) -> dict[str, dict]:
     """For each load: the means of the last setting with the flag and without, and their ratio."""
     ahead = [name for name in servers if name.startswith("ahead")][-1]
     pair, report, period = [ahead.replace("ahead", "ours"), ahead], {}, 0.0
+    for name in pair:
+        fill(servers[name])
     for load in "saturated", "half load":
         runs: dict[str, list[Figures]] = defaultdict(list)
         for seed in range(rounds):

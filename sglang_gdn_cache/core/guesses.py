@@ -13,6 +13,7 @@ from sglang_gdn_cache.core.eviction import Checkpoint
 from sglang_gdn_cache.core.eviction.victims import Lacks, Victims
 from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.overload.contexts import Context
+from sglang_gdn_cache.core.pace import Pace
 from sglang_gdn_cache.core.placement.exact import BY_CHANCE
 from sglang_gdn_cache.core.prefix import Namespace
 from sglang_gdn_cache.core.reporting.reasons import Outcome
@@ -61,6 +62,9 @@ class Guesses:
         self._open: OrderedDict[int, _Open] = OrderedDict()
         """By the name of the landmark at the guess's end."""
         self._credit: OrderedDict[_Account, int] = OrderedDict()
+        self.pace = Pace()
+        self._spared = 0
+        """The tokens that guesses have spared the requests of the step that is being planned."""
         self.ended = 0
         self.stepping_stone: Checkpoint | None = None
         """The checkpoint that only led to the latest chunk, and leaves once it is unpinned."""
@@ -90,6 +94,14 @@ class Guesses:
             request.paused,
         )
         _remember(self._answers, request.name, answer, _MOST_ANSWERS)
+
+    def planned(self, decoding: int, prefill: int, is_chunk: bool) -> None:
+        """Count a step, which has `prefill` tokens or else decodes."""
+        if prefill:
+            self.pace.prefilled(decoding, None if is_chunk else prefill + self._spared)
+            self._spared = 0
+        elif decoding:
+            self.pace.decoded(decoding)
 
     def cancel(self) -> None:
         """Allow no guess after the replies so far."""
@@ -170,6 +182,7 @@ class Guesses:
     def _came_true(self, guess: _Open, request: Request) -> None:
         saved = max(min(request.restored, guess.reached) - guess.start, 0)
         self._stats.ahead_tokens_saved += saved
+        self._spared += saved
         earned = _USED if saved else 0 if guess.reached else _CAME_TRUE
         for account in dict.fromkeys([guess.account, (request.namespace, guess.is_later_turn)]):
             self._earn(account, earned)

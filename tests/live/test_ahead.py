@@ -188,18 +188,21 @@ def test_a_guess_shows_in_its_own_metrics_alone(server, tmp_path, capsys):
 
 
 def test_chunks_are_small_and_few_while_another_request_decodes(server, reference):
-    client, chat = Client(server), scripted_loop(server)
+    client, chat = Client(server), scripted_loop(server, result=50)
     before = [count(server, f"gdn_cache_ahead_{name}_total") for name in ("forwards", "tokens")]
-    other = client.stream(client.tokens(20), 2000, sampling={"ignore_eos": True})
+    steps = count(server, "cuda_graph_passes_total")
+    other = client.stream(client.tokens(20), 3000, sampling={"ignore_eos": True})
     next(other)
     with guessed(server):
         chat.send(REPLY)
+    steps = count(server, "cuda_graph_passes_total") - steps
     other.close()
     forwards, tokens = (
         count(server, f"gdn_cache_ahead_{name}_total") - earlier
         for name, earlier in zip(("forwards", "tokens"), before, strict=True)
     )
-    assert forwards == -(-tokens // 256) > 8
+    assert forwards == -(-tokens // 256) > 2
+    assert steps > 100 * forwards
     judge_next_query(chat, reference)
 
 

@@ -24,10 +24,6 @@ from sglang_gdn_cache.engine.frontend.next_turn import NextTurn
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.engine.seams import uses, writes
 
-# The most tokens of a chunk: if it delays the next token of running requests, and if none runs.
-_CHUNK, _IDLE_CHUNK = 256, 1024
-_DECODES_BETWEEN = 4
-"""The steps that running requests get after any prefill, before a chunk may follow."""
 _MOST_WAITING, _MOST_STEPS_APART = 64, 8
 _ONLY_LOOK = (
     io_struct.GetInternalStateReq,
@@ -48,7 +44,7 @@ class Ahead:
         self._chunk: Req | None = None
         """The latest chunk, until the scheduler has no trace of it."""
         self._held: list[object] = []
-        self._decodes = self._chunks = self._waited = 0
+        self._chunks = self._waited = 0
         self._sampling = SamplingParams(max_new_tokens=0, temperature=0)
         self._sampling.normalize(None)
 
@@ -85,11 +81,15 @@ class Ahead:
     @uses(Scheduler, "_add_request_to_queue")
     def plan(self, running: ScheduleBatch, prefill: Callable[[], NextBatchPlan]) -> NextBatchPlan:
         """Let SGLang plan its `prefill`, of a chunk if no request needs one."""
-        chunk = self._next_chunk(running) if self._guesses and self._is_free(running) else None
+        decoding, chunk = len(running.reqs), None
+        if self._guesses and self._is_free(running):
+            most = self._manager.chunk_size(len(self._scheduler.running_reqs))
+            chunk = self._next_chunk(most, decoding) if most else None
         if chunk is not None:
             self._scheduler._add_request_to_queue(chunk)
         plan = prefill()
-        self._decodes = 0 if plan.batch_to_run is not None else self._decodes + 1
+        tokens = 0 if plan.batch_to_run is None else plan.batch_to_run.extend_num_tokens or 0
+        self._manager.planned(decoding, tokens, is_chunk=chunk is not None)
         if chunk is None:
             return plan
         if plan.batch_to_run is not None:
@@ -147,13 +147,8 @@ class Ahead:
             return False
         if scheduler.grammar_manager.has_waiting_grammars():
             return False
-        if not scheduler.running_reqs:
-            return True
-        return (
-            self._decodes >= _DECODES_BETWEEN
-            and not running.batch_is_full
-            and scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running) > 0
-        )
+        rows = scheduler.get_num_allocatable_reqs(len(running.reqs), running_batch=running)
+        return running.is_empty() or (rows > 0 and not running.batch_is_full)
 
     @uses(Scheduler, "_collect_inflight_batches")
     def _has_left(self, chunk: Req, inputs: list[object]) -> bool:
@@ -169,12 +164,11 @@ class Ahead:
         has_requests = any(scheduler.request_lists().values())
         return has_requests or any(map(io_struct.tokenized_requests, inputs))
 
-    def _next_chunk(self, running: ScheduleBatch) -> Req | None:
+    def _next_chunk(self, most: int, decoding: int) -> Req | None:
         """The next chunk of the newest guess, with room made for it. None ends that guess."""
         cache, scheduler, (turn, guess) = self._cache, self._scheduler, self._guesses[-1]
-        most = _CHUNK if scheduler.running_reqs else _IDLE_CHUNK
         if scheduler.chunked_prefill_size:  # A mixed step counts its decodes against this.
-            most = min(most, scheduler.chunked_prefill_size - len(running.reqs))
+            most = min(most, scheduler.chunked_prefill_size - decoding)
         record, hit = cache.requests.of(guess), self._match(guess)
         end = self._manager.end_of_chunk(record, hit, most)
         if end is not None and self._make_room(guess, hit, end):
