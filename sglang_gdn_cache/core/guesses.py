@@ -95,13 +95,13 @@ class Guesses:
         )
         _remember(self._answers, request.name, answer, _MOST_ANSWERS)
 
-    def planned(self, decoding: int, prefill: int, is_chunk: bool) -> None:
-        """Count a step, which has `prefill` tokens or else decodes."""
-        if prefill:
-            self.pace.prefilled(decoding, None if is_chunk else prefill + self._spared)
-            self._spared = 0
+    def planned(self, decoding: bool, prefill: int, is_chunk: bool) -> None:
+        """Count a step, which is a prefill of this many tokens unless that is 0."""
+        if decoding and prefill:
+            self.pace.stalled(None if is_chunk else prefill + self._spared)
         elif decoding:
-            self.pace.decoded(decoding)
+            self.pace.decoded()
+        self._spared = 0
 
     def cancel(self) -> None:
         """Allow no guess after the replies so far."""

@@ -183,12 +183,12 @@ class Manager:
         """Record a guess that was expected. False if it is not to be computed."""
         return self.guesses.add(guess, answered)
 
-    def chunk_size(self, decoding: int) -> int:
-        """The most tokens that a chunk may have now, beside this many requests. 0 is none."""
+    def chunk_size(self, decoding: bool) -> int:
+        """The most tokens that a chunk may have now, by whether requests decode. 0 is none."""
         return self.guesses.pace.chunk_size(decoding)
 
-    def planned(self, decoding: int, prefill: int, is_chunk: bool) -> None:
-        """Count a step for `chunk_size`. Unless it has `prefill` tokens, these requests decode."""
+    def planned(self, decoding: bool, prefill: int, is_chunk: bool) -> None:
+        """Count a step for `chunk_size`: a prefill of this many tokens, unless that is 0."""
         self.guesses.planned(decoding, prefill, is_chunk)
 
     def end_of_chunk(self, guess: Request, hit: int, most: int) -> int | None:

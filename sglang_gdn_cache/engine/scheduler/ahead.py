@@ -81,10 +81,10 @@ class Ahead:
     @uses(Scheduler, "_add_request_to_queue")
     def plan(self, running: ScheduleBatch, prefill: Callable[[], NextBatchPlan]) -> NextBatchPlan:
         """Let SGLang plan its `prefill`, of a chunk if no request needs one."""
-        decoding, chunk = len(running.reqs), None
+        decoding, chunk = bool(self._scheduler.running_reqs), None
         if self._guesses and self._is_free(running):
-            most = self._manager.chunk_size(len(self._scheduler.running_reqs))
-            chunk = self._next_chunk(most, decoding) if most else None
+            most = self._manager.chunk_size(decoding)
+            chunk = self._next_chunk(most, len(running.reqs)) if most else None
         if chunk is not None:
             self._scheduler._add_request_to_queue(chunk)
         plan = prefill()
@@ -164,11 +164,11 @@ class Ahead:
         has_requests = any(scheduler.request_lists().values())
         return has_requests or any(map(io_struct.tokenized_requests, inputs))
 
-    def _next_chunk(self, most: int, decoding: int) -> Req | None:
+    def _next_chunk(self, most: int, rows: int) -> Req | None:
         """The next chunk of the newest guess, with room made for it. None ends that guess."""
         cache, scheduler, (turn, guess) = self._cache, self._scheduler, self._guesses[-1]
         if scheduler.chunked_prefill_size:  # A mixed step counts its decodes against this.
-            most = min(most, scheduler.chunked_prefill_size - decoding)
+            most = min(most, scheduler.chunked_prefill_size - rows)
         record, hit = cache.requests.of(guess), self._match(guess)
         end = self._manager.end_of_chunk(record, hit, most)
         if end is not None and self._make_room(guess, hit, end):
