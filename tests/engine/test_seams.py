@@ -86,8 +86,10 @@ def test_every_seam_gives_its_reason():
 
 
 def test_no_contact_is_declared_twice():
-    uses = Use.WRAPPED, Use.WRITTEN, Use.PRIVATE
-    assert [name for name, n in Counter(s.target for s in declared(*uses)).items() if n > 1] == []
+    """To wrap a function and to call it are two contacts."""
+    for uses in [Use.WRAPPED], [Use.WRITTEN, Use.PRIVATE]:
+        counts = Counter(seam.target for seam in declared(*uses))
+        assert [name for name, count in counts.items() if count > 1] == []
 
 
 @pytest.mark.heavy

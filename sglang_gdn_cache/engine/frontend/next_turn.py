@@ -92,28 +92,29 @@ class Follower:
     @uses(OpenAIServingChat, "_build_chat_response")
     def _render(self, output: Json) -> Sequence[int]:
         """Parse a reply with SGLang's own parsers, and tokenize the chat that goes on from it."""
-        chat, serving = rendering.chat_of(self._exchange, self._app), self._app.openai_serving_chat
+        serving: OpenAIServingChat = self._app.openai_serving_chat
+        chat = rendering.chat_of(self._exchange, self._app).model_copy(update={"logprobs": False})
         if chat.input_ids is not None or chat.messages[-1].role == "assistant":
             return []
-        chat.logprobs = False
-        reply = serving._build_chat_response(chat, [output], 0).choices[0].message
-        earlier = [each for each in chat.messages if each.role == "assistant"]
-        drops_reasoning = earlier and not any(each.reasoning_content for each in earlier)
+        response: Any = serving._build_chat_response(chat, [output], 0)
+        reply = response.choices[0].message
+        earlier: list[Any] = [each for each in chat.messages if each.role == "assistant"]
+        # Anthropic's API has its clients send reasoning back.
+        drops_reasoning = self._exchange.api is not Api.MESSAGES and (
+            earlier and not any(each.reasoning_content for each in earlier)
+        )
         said = ChatCompletionMessageGenericParam(
             role="assistant",
             content=reply.content,
             tool_calls=reply.tool_calls,
-            reasoning_content=reply.reasoning_content,
+            reasoning_content=None if drops_reasoning else reply.reasoning_content,
         )
-        # Anthropic's API has its clients send reasoning back.
-        if drops_reasoning and self._exchange.api is not Api.MESSAGES:
-            said.reasoning_content = None
         follows: Any = ChatCompletionMessageUserParam(role="user", content=_PLACEHOLDER)
         if reply.tool_calls:
             follows = ChatCompletionMessageGenericParam(
                 role="tool", content=_PLACEHOLDER, tool_call_id=reply.tool_calls[0].id
             )
-        chat.messages = [*chat.messages, said, follows]
+        chat = chat.model_copy(update={"messages": [*chat.messages, said, follows]})
         tokens = rendering.tokens_of(serving, chat)
         vocabulary = self._manager.model_config.token_id_vocab_size
         prompts.check(GenerateReqInput(input_ids=list(tokens)), vocabulary)

@@ -29,7 +29,7 @@ def hints_for(
 
 
 def chat_of(exchange: Exchange, app: State) -> ChatCompletionRequest:
-    """The chat that a request of any of the three APIs stands for. It may be changed."""
+    """The chat that a request of any of the three APIs stands for."""
     if exchange.api is Api.MESSAGES:
         return _as_chat(app.anthropic_serving, exchange.body)
     return exchange.chat or ChatCompletionRequest(**exchange.body)

@@ -196,6 +196,7 @@ class Ahead:
         self._cache.requests.of(guess).kv_matched = max(found.full_kv_hit_length, hit)
         return int(hit)
 
+    @uses(Scheduler, "_maybe_namespace_elastic_radix_cache")
     @writes(Req, "finished_output", "logprob_start_len")
     def _req(self, turn: NextTurn, tokens: "array[int]") -> Req:
         """A request that generates nothing, has no metrics, and owes nobody an output."""
