@@ -208,19 +208,20 @@ def test_chunks_are_small_and_few_while_another_request_decodes(server, referenc
 
 def test_no_guess_runs_while_requests_wait(server):
     client, before = Client(server), count(server, "gdn_cache_ahead_forwards_total")
-    chat = Chat(server)
-    with ThreadPoolExecutor(9) as pool:
-        answered = pool.submit(chat.ask, 100, REPLY)
-        time.sleep(0.3)
+    chat, ended = Chat(server), outcomes(server)
+    with ThreadPoolExecutor(4) as pool:
+        answered = pool.submit(chat.ask, 100, 2 * REPLY)
+        time.sleep(0.2)
         # Only one of these fits in the pool at a time, although there is room for a chunk.
         long = [
-            pool.submit(client.ask, client.tokens(3000), 150, sampling={"ignore_eos": True})
+            pool.submit(client.ask, client.tokens(3000), 400, sampling={"ignore_eos": True})
             for _ in range(3)
         ]
         answered.result()
         while sum(each.done() for each in long) < 1:
             time.sleep(0.01)
         assert count(server, "gdn_cache_ahead_forwards_total") == before
+        assert outcomes(server) == ended
 
 
 @pytest.fixture(scope="module")
