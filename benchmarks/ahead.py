@@ -134,11 +134,8 @@ def play(server: Server, seed: int, period: float) -> Figures:
     before, began, afters = work(server), time.perf_counter(), []
 
     def user(number: int) -> list[Turn]:
-        rng, chat, turns = (
-            random.Random(f"{seed} {number}"),
-            BareChat(server, (seed, number, bool(period))),
-            [],
-        )
+        rng, turns = random.Random(f"{seed} {number}"), []
+        chat = BareChat(server, (seed, number, bool(period)))
         due = began + rng.uniform(0, period)
         for _ in range(TURNS):
             time.sleep(max(due - time.perf_counter(), rng.uniform(0, 0.3)))

@@ -16,6 +16,7 @@ from sglang_gdn_cache.core.overload.contexts import Context
 from sglang_gdn_cache.core.pace import Pace
 from sglang_gdn_cache.core.placement.exact import BY_CHANCE
 from sglang_gdn_cache.core.prefix import Namespace
+from sglang_gdn_cache.core.recent import remember
 from sglang_gdn_cache.core.reporting.reasons import Outcome
 from sglang_gdn_cache.core.reporting.stats import Stats
 from sglang_gdn_cache.core.request import Endings, Request
@@ -93,7 +94,7 @@ class Guesses:
             request.turns_before,
             request.paused,
         )
-        _remember(self._answers, request.name, answer, _MOST_ANSWERS)
+        remember(self._answers, request.name, answer, _MOST_ANSWERS)
 
     def planned(self, decoding: bool, prefill: int, is_chunk: bool) -> None:
         """Count a step, which is a prefill of this many tokens unless that is 0."""
@@ -122,7 +123,7 @@ class Guesses:
         account: _Account = answer.namespace, answer.is_later_turn
         if account not in self._credit:
             account = None, answer.is_later_turn
-        _remember(self._open, self._name(guess), _Open(account, answer.is_later_turn), _MOST_OPEN)
+        remember(self._open, self._name(guess), _Open(account, answer.is_later_turn), _MOST_OPEN)
         if self._credit.get(account, _FIRST_CREDIT) < _COST:
             return self.end(Outcome.NO_RETURNS)
         guess.context, guess.endings = answer.context, answer.endings
@@ -189,7 +190,7 @@ class Guesses:
 
     def _earn(self, account: _Account, change: int) -> None:
         credit = min(self._credit.get(account, _FIRST_CREDIT) + change, _MOST_CREDIT)
-        _remember(self._credit, account, credit, _MOST_ACCOUNTS)
+        remember(self._credit, account, credit, _MOST_ACCOUNTS)
 
     def _name(self, guess: Request) -> int:
         return self._history.at(guess, guess.prompt_length).name
@@ -200,10 +201,3 @@ def _past_earlier_end(request: Request) -> int | None:
     if request.turn is None or request.continues is None:
         return None
     return request.turn.outline.start - request.continues.outline.end
-
-
-def _remember(records: OrderedDict, key: object, value: object, most: int) -> None:
-    records[key] = value
-    records.move_to_end(key)
-    if len(records) > most:
-        records.popitem(last=False)

@@ -86,10 +86,11 @@ def test_every_seam_gives_its_reason():
 
 
 def test_no_contact_is_declared_twice():
-    """To wrap a function and to call it are two contacts."""
-    for uses in [Use.WRAPPED], [Use.WRITTEN, Use.PRIVATE]:
-        counts = Counter(seam.target for seam in declared(*uses))
-        assert [name for name, count in counts.items() if count > 1] == []
+    """The one exception is a function that we wrap, and also call for a guess."""
+    uses = Use.WRAPPED, Use.WRITTEN, Use.PRIVATE
+    counts = Counter(seam.target for seam in declared(*uses))
+    twice = {name.rpartition(".")[2]: n for name, n in counts.items() if n > 1}
+    assert twice == {"_maybe_namespace_elastic_radix_cache": 2}
 
 
 @pytest.mark.heavy

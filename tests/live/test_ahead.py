@@ -51,12 +51,6 @@ def planted(tmp_path_factory):
     return faults.switch_in(tmp_path_factory.mktemp("faults"))
 
 
-@pytest.fixture
-def switch(planted):
-    yield planted[0]
-    planted[0].write_text("")
-
-
 @pytest.fixture(scope="module")
 def started(model, adapter, planted):
     lora = "--lora-paths", f"tuned={adapter}", "--lora-backend", "torch_native"
@@ -173,14 +167,8 @@ def test_a_guess_shows_in_its_own_metrics_alone(server, tmp_path, capsys):
     assert len(pickle.loads(dump.read_bytes())["requests"]) == 1
     server.post("/configure_logging", {"dump_requests_folder": ""})
 
-    query_end = (
-        len(
-            chat.server.post("/v1/tokenize", chat.body() | {"messages": chat.messages[:1]}).json()[
-                "tokens"
-            ]
-        )
-        - 2
-    )
+    query = server.post("/v1/tokenize", chat.body() | {"messages": chat.messages[:1]})
+    query_end = len(query.json()["tokens"]) - 2
     ahead = chat.ask(QUERY, 1).cached - query_end
     assert growth(ours) == [-(-ahead // 1024), ahead, ahead]
     assert main(["explain", server.url]) == 0
@@ -224,29 +212,21 @@ def test_no_guess_runs_while_requests_wait(server):
         assert outcomes(server) == ended
 
 
-@pytest.fixture(scope="module")
-def other_weights(tmp_path_factory):
-    from safetensors.torch import load_file, save_file
-
-    path = build_model(tmp_path_factory.mktemp("other"))
-    weights = load_file(file := path / "model.safetensors")
-    save_file({name: 1.1 * each for name, each in weights.items()}, file, {"format": "pt"})
-    return path
-
-
 def flush(server, _):
     server.post("/flush_cache")
 
 
-def update(server, path):
-    assert server.post("/update_weights_from_disk", {"model_path": str(path)}).json()["success"]
-    return path
+def update(server, weights):
+    """Load a judge's weights from their folder, and return that judge."""
+    judge, folder = weights
+    assert server.post("/update_weights_from_disk", {"model_path": str(folder)}).json()["success"]
+    return judge
 
 
 def paused(mode):
-    def pause(server, path):
+    def pause(server, weights):
         server.post("/pause_generation", {"mode": mode})
-        flush(server, path)
+        flush(server, weights)
         server.post("/continue_generation", {})
 
     return pause
@@ -261,7 +241,7 @@ CONTROLS = {"flush": flush, "update": update, "release": release}
 CONTROLS |= {f"pause {mode}": paused(mode) for mode in ("abort", "in_place", "retract")}
 
 
-def control_after_a_reply(server, reference, control, other_weights, has_begun):
+def control_after_a_reply(server, reference, control, changed, has_begun):
     """The guess has five chunks, which must have been slowed."""
     chat, before = scripted_loop(server, control.__name__, result=1100), outcomes(server)
     forwards = count(server, "gdn_cache_ahead_forwards_total")
@@ -269,24 +249,24 @@ def control_after_a_reply(server, reference, control, other_weights, has_begun):
     while has_begun and count(server, "gdn_cache_ahead_forwards_total") == forwards:
         assert outcomes(server) == before
         time.sleep(0.01)
-    changed = control(server, other_weights)
+    judge = control(server, changed)
     forwards = count(server, "gdn_cache_ahead_forwards_total")
     time.sleep(0.5)
     assert count(server, "gdn_cache_ahead_forwards_total") == forwards
     assert outcomes(server) - before in [{"cancelled": 1}, *[{}] * (not has_begun)]
-    reply = judge_next_query(chat, Reference(changed) if changed else reference, None)
+    reply = judge_next_query(chat, judge or reference, None)
     assert cached(reply) == 0 or reply["meta_info"]["gdn_cache"]["tier"] == "storage"
-    if changed:
-        update(server, server.model)
+    if judge:
+        update(server, (reference, server.model))
 
 
 @pytest.mark.parametrize("has_begun", [False, True], ids=["at once", "in mid-guess"])
 @pytest.mark.parametrize("name", CONTROLS)
 def test_a_control_request_finds_an_idle_server(
-    server, switch, reference, other_weights, name, has_begun
+    server, switch, reference, changed, name, has_begun
 ):
     switch.write_text("guesses slowed")
-    control_after_a_reply(server, reference, CONTROLS[name], other_weights, has_begun)
+    control_after_a_reply(server, reference, CONTROLS[name], changed, has_begun)
 
 
 @pytest.mark.slow

@@ -81,12 +81,6 @@ def planted(tmp_path_factory):
     return faults.switch_in(tmp_path_factory.mktemp("faults"), syncs.__name__)
 
 
-@pytest.fixture
-def switch(planted):
-    yield planted[0]
-    planted[0].write_text("")
-
-
 @pytest.fixture(scope="module")
 def half(launch, planted, tmp_path_factory):
     model = build_model(tmp_path_factory.mktemp("model"), launch.kind)

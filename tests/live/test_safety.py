@@ -2,16 +2,14 @@
 
 import contextlib
 import secrets
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-import torch
 
 from sglang_gdn_cache.harness.client import Client, cached, finish
-from sglang_gdn_cache.harness.reference import TOLERANCE, Reference
+from sglang_gdn_cache.harness.reference import TOLERANCE
 from sglang_gdn_cache.harness.server import Server, ServerError
 from testbed.metrics import require_no_leak
 from tests.live import faults
@@ -218,17 +216,6 @@ def test_a_flush_that_is_refused_disturbs_no_request(client, server, reference):
     with pytest.raises(requests.HTTPError, match="400"):
         server.post("/flush_cache")
     assert max(audit(client, reference, prompt + last(stream)["output_ids"])) >= 399
-
-
-@pytest.fixture(scope="module")
-def changed(model, tmp_path_factory):
-    """A judge with other weights, and their folder."""
-    judge, folder = Reference(model), tmp_path_factory.mktemp("changed")
-    with torch.no_grad():
-        judge.model.model.layers[0].linear_attn.in_proj_qkv.weight.neg_()
-    shutil.copytree(model, folder, dirs_exist_ok=True)
-    judge.model.save_pretrained(folder)
-    return judge, folder
 
 
 @pytest.fixture

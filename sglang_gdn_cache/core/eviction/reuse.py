@@ -12,6 +12,7 @@ from msgspec import Struct
 from sglang_gdn_cache.core.eviction.survival import AGES, Cohort, Survival
 from sglang_gdn_cache.core.history import TRAIL, History
 from sglang_gdn_cache.core.placement.exact import Place
+from sglang_gdn_cache.core.recent import remember
 from sglang_gdn_cache.core.request import Endings, Request
 
 MAX_CLAIMS = 1 << 16
@@ -168,16 +169,14 @@ class ReuseLog:
         An agent that compacts its history leaves them for good. Whether others come back, as
         when a name stands for several conversations, is learned like any chance of reuse.
         """
-        last = self._latest.pop(conversation, None)
+        last = self._latest.get(conversation)
         for claim in map(self._claims.get, last.names if last else ()):
             if claim is not None and claim.endings is last and not claim.uses:
                 claim.cohort.leave(claim.age, reused=False)
                 self._start(
                     claim, self._survival.cohort(("left", claim.place, _octave(claim.turn, 3)))
                 )
-        self._latest[conversation] = endings
-        if len(self._latest) > _MAX_CONVERSATIONS:
-            self._latest.popitem(last=False)
+        remember(self._latest, conversation, endings, _MAX_CONVERSATIONS)
 
     def _start(self, claim: Claim, cohort: Cohort, is_superseded: bool = False) -> None:
         claim.cohort, claim.age, claim.born = cohort, 0, self._clock

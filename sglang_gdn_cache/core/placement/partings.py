@@ -8,6 +8,7 @@ from sglang_gdn_cache.core.placement.exact import BY_CHANCE, Place, Placement
 from sglang_gdn_cache.core.placement.habits import Habits
 from sglang_gdn_cache.core.placement.turns import Conversation, Outline, Turn
 from sglang_gdn_cache.core.prefix import Namespace
+from sglang_gdn_cache.core.recent import remember
 from sglang_gdn_cache.core.request import Request
 
 _MAX_TENANTS, _MOST_FORKS = 4096, 8
@@ -43,7 +44,8 @@ class Partings:
         if continued is None and conversation.habits is not known:
             # A new conversation's tries are its tenant's too, or one-offs would never use them up.
             tenant = self._tenants.get(request.namespace, habits.INNATE)
-            self._remember(request.namespace, habits.expect(tenant, *prompt)[1])
+            _, tenant = habits.expect(tenant, *prompt)
+            remember(self._tenants, request.namespace, tenant, _MAX_TENANTS)
         conversation.latest, request.continues = outline, earlier
         request.parts_at = min(end, (length - self._placement.tail_tokens) // page * page)
         # From this depth on the tokens are the prompt's own, although the tree rounds to pages.
@@ -91,13 +93,7 @@ class Partings:
             own = habits.learn(own, parting, page, habits.TRIAL)
             tenant = habits.learn(tenant, parting, page, 0)
         conversation.habits = own
-        self._remember(conversation.namespace, tenant)
-
-    def _remember(self, namespace: Namespace, tenant: Habits) -> None:
-        self._tenants[namespace] = tenant
-        self._tenants.move_to_end(namespace)
-        if len(self._tenants) > _MAX_TENANTS:
-            self._tenants.popitem(last=False)
+        remember(self._tenants, conversation.namespace, tenant, _MAX_TENANTS)
 
 
 def _conversation_after(earlier: Turn, shared: int) -> Conversation | None:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sglang_gdn_cache.core.history import History
 from sglang_gdn_cache.core.prefix import Prefix
+from sglang_gdn_cache.core.recent import remember
 from sglang_gdn_cache.core.reporting.reasons import Loss, Reason, Tier
 from sglang_gdn_cache.core.request import Request, Signature
 
@@ -29,10 +30,7 @@ class Evidence:
 
     def record(self, signature: Signature, reason: Reason, tier: Tier | None = None) -> None:
         self._history.keep(signature.landmark)
-        self._records[signature.prefix] = _Record(reason, tier)
-        self._records.move_to_end(signature.prefix)
-        if len(self._records) > self._capacity:
-            self._records.popitem(last=False)
+        remember(self._records, signature.prefix, _Record(reason, tier), self._capacity)
 
     def deepest(self, request: Request, restored: int, limit: int) -> Loss | None:
         """The deepest record on the request's trail that is past `restored` and within `limit`."""

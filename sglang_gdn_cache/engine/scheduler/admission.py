@@ -1,8 +1,5 @@
 """SGLang's prefill adder, which asks the manager who waits and where a prefill is cut."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
 from typing_extensions import override
@@ -10,6 +7,7 @@ from typing_extensions import override
 from sglang_gdn_cache.core import Verdict
 from sglang_gdn_cache.engine.scheduler import bindings
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.requests import hit_of
 
 
 class GdnPrefillAdder(PrefillAdder):
@@ -95,7 +93,7 @@ class GdnPrefillAdder(PrefillAdder):
         request, arrived = cache.requests.queue(req), req.time_stats.wait_queue_entry_time
         if request.guess is not None:
             return None
-        verdict = manager.screen(request, _cached(req), arrived)
+        verdict = manager.screen(request, hit_of(req), arrived)
         if verdict is Verdict.END_PASS:
             return AddReqResult.OTHER
         if verdict is Verdict.HOLD:
@@ -103,12 +101,12 @@ class GdnPrefillAdder(PrefillAdder):
             return AddReqResult.CONTINUE
         if verdict is Verdict.MATCH_AND_GO:
             req.init_next_round_input(cache, defer_cow_slot=True)
-        if manager.wait_for_prefill(request, _cached(req)):
+        if manager.wait_for_prefill(request, hit_of(req)):
             return AddReqResult.CONTINUE
         if (
             (has_chunked_req or self.new_chunked_req)
             and request.hints
-            and manager.cut(request, _cached(req), len(request.tokens)) is not None
+            and manager.cut(request, hit_of(req), len(request.tokens)) is not None
         ):
             return AddReqResult.OTHER  # SGLang tracks one unfinished prefill at a time.
         return None
@@ -121,7 +119,7 @@ class GdnPrefillAdder(PrefillAdder):
         needed = self._state_slots_for_req(req, include_host_hit=True)
         # Locking the match takes at most one slot from the budget, and in unified memory its KV.
         if needed and (cache.slots.shares_memory or not self._slots_fit(needed + 1)):
-            with self._match_locked(req):
+            with cache.match_locked(req):
                 while not self._slots_fit(needed) and manager.give_up_a_standby():
                     pass
 
@@ -133,21 +131,8 @@ class GdnPrefillAdder(PrefillAdder):
             or cache.mamba_evictable_size() != 1
         ):
             return False
-        with self._match_locked(req):
+        with cache.match_locked(req):
             return not cache.mamba_evictable_size() and not self._slots_fit(1)
 
     def _slots_fit(self, count: int) -> bool:
         return self.memory_budget.state_slots_fit(count)
-
-    @contextmanager
-    def _match_locked(self, req: Req) -> Iterator[None]:
-        lock = self.tree_cache.lock(req.last_node)
-        try:
-            yield
-        finally:
-            self.tree_cache.unlock(lock)
-
-
-def _cached(req: Req) -> int:
-    """The tokens that the latest match of `req` found, on the device and on the host."""
-    return req.prefix_len + req.host_hit_length

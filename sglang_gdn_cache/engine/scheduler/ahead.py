@@ -22,6 +22,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang_gdn_cache.core import Outcome
 from sglang_gdn_cache.engine.frontend.next_turn import NextTurn
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
+from sglang_gdn_cache.engine.scheduler.requests import hit_of
 from sglang_gdn_cache.engine.seams import uses, writes
 
 _MOST_WAITING, _MOST_STEPS_APART = 64, 8
@@ -182,19 +183,17 @@ class Ahead:
     def _make_room(self, guess: Req, hit: int, end: int) -> bool:
         cache, slots = self._cache, 1 + bool(guess.mamba_host_hit_length)
         tokens = end - guess.prefix_len + cache.page_size
-        lock = cache.lock(guess.last_node)
-        made = self._manager.make_room_for_guess(
-            cache.requests.of(guess), hit, lambda: cache.slots.lacks(tokens, slots)
-        )
-        cache.unlock(lock)
-        return made
+        with cache.match_locked(guess):
+            return self._manager.make_room_for_guess(
+                cache.requests.of(guess), hit, lambda: cache.slots.lacks(tokens, slots)
+            )
 
     def _match(self, guess: Req) -> int:
         """The depth of the deepest checkpoint on the path of `guess`."""
         found = match_kv_cache(guess, self._cache, guess.origin_input_ids)
-        hit = guess.prefix_len + guess.host_hit_length
+        hit = hit_of(guess)
         self._cache.requests.of(guess).kv_matched = max(found.full_kv_hit_length, hit)
-        return int(hit)
+        return hit
 
     @uses(Scheduler, "_maybe_namespace_elastic_radix_cache")
     @writes(Req, "finished_output", "logprob_start_len")

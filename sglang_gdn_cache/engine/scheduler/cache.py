@@ -1,8 +1,8 @@
 """The radix cache that SGLang's scheduler talks to. It passes each event on to the manager."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from sglang.srt.managers.req import Req
@@ -274,6 +274,15 @@ class GdnRadixCache(UnifiedRadixCache):
     ) -> TreeLock | None:
         """Lock only the KV for a request that inserts, since only a pin may keep a checkpoint."""
         return super().lock(node_id, (STATE,) if self.tree.inserting else skip_lock_components)
+
+    @contextmanager
+    def match_locked(self, req: Req) -> Iterator[None]:
+        """Keep what a waiting request has matched from eviction."""
+        lock = self.lock(req.last_node)
+        try:
+            yield
+        finally:
+            self.unlock(lock)
 
     @override
     def inc_lock_ref(

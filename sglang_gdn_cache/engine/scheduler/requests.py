@@ -21,6 +21,11 @@ def record_of(req: Req) -> Request | None:
     return getattr(req, "gdn", None)
 
 
+def hit_of(req: Req) -> int:
+    """The tokens that the latest match of `req` found, on the device and on the host."""
+    return req.prefix_len + req.host_hit_length
+
+
 class Requests:
     def __init__(self) -> None:
         self.markers = Markers()

@@ -49,14 +49,14 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     slots, layers = allocator.state_slots.schedulable_available_size(), allocator.state.layer_map
     _check_pool(allocator.state, slots)
     markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
-    if Settings.from_environment().prefill_ahead and not markers.user:
+    scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
+    cache = create_cache(ctx, markers, prefill.cuts(model), scan_chunk)
+    require_events(cache.settings.block_events, get_observability().kv_events_config)
+    if cache.settings.prefill_ahead and not markers.user:
         raise ValueError(
             f"{flag_of('prefill_ahead')} needs a chat template whose messages open with special "
             "tokens. Give one as a Jinja file with --chat-template, or drop the flag."
         )
-    scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
-    cache = create_cache(ctx, markers, prefill.cuts(model), scan_chunk)
-    require_events(cache.settings.block_events, get_observability().kv_events_config)
     state = allocator.state.pool.mamba_cache
     if not cache.config.cuts:
         snapshots.warm_up(state.conv[0], state.temporal, model.dtype)
