@@ -281,6 +281,7 @@ def test_a_shutdown_does_not_wait_for_a_guess(model, planted, switch):
         assert server.process.wait(30) == 0
         log = server.log.read_text()
     assert "Remaining number of requests 0" in log and "Traceback" not in log
+    assert "killing them" not in log, "SGLang has had to kill a late scheduler"
 
 
 HOST = "--enable-hierarchical-cache", "--hicache-ratio", 4
