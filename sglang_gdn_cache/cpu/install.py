@@ -25,6 +25,7 @@ from sglang_gdn_cache.cpu import (
     kda,
     layers,
     pages,
+    sparse,
     state_copies,
     state_space,
 )
@@ -50,10 +51,13 @@ def _attention_backend(runner: Any) -> Any:
     from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mamba2_config
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     from sglang_gdn_cache.cpu.attention import TorchAttention
     from sglang_gdn_cache.cpu.attention_kinds import LatentAttention, PaddedAttention
 
+    if is_qwen_qsa(runner.model_config.hf_config):
+        _install_sparse_attention()
     if mamba2_config(runner.model_config):
         _install_mamba2()
     if hybrid_kda_config(runner.model_config):
@@ -109,13 +113,39 @@ class _TorchOnTheCpu:
         return torch.cpu
 
 
+class _TorchInFullPrecision:
+    """Takes the place of `torch` in a module that uses bf16 whatever --dtype says."""
+
+    def __getattr__(self, name: str) -> Any:
+        return torch.float32 if name == "bfloat16" else getattr(torch, name)
+
+
 @functools.cache
 def install_runtime() -> None:
     """Install the stand-ins that a worker needs before its model is loaded."""
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.model_loader import loader
 
     register_attention_backend(ATTENTION_BACKEND)(_attention_backend)
     _replace("mem_cache.kv_cache_configurator", reject_out_of_tree_path=_reject_but_unified)
+    initialize = loader._initialize_model
+
+    def initialize_model(model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        is_qwen4 = model_config.hf_config.model_type.startswith("qwen4")
+        if is_qwen4 and model_config.dtype == torch.float32:
+            _widen_qwen4()
+        return initialize(model_config, *args, **kwargs)
+
+    _replace("model_loader.loader", _initialize_model=initialize_model)
+
+
+def _widen_qwen4() -> None:
+    """Run all of Qwen4 in fp32. SGLang fixes its residual mixers and its index keys at bf16."""
+    from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
+
+    for module in ("models.qwen4_exp", "mem_cache.qsa_kv_pool"):
+        _replace(module, torch=_TorchInFullPrecision())
+    QSATokenToKVPool.index_state_dtype = torch.float32
 
 
 @functools.cache
@@ -190,6 +220,15 @@ def _install_mamba2() -> None:
     _replace("layers.moe.fused_moe_native", moe_forward_native=experts.run)
 
 
+def _install_sparse_attention() -> None:
+    from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
+
+    QSAIndexer.forward = QSAIndexer._forward_impl  # It names no forward for a plugin's platform.
+    _replace("layers.attention.qsa.metadata", gather_qsa_compressed_keys=sparse.gather_keys)
+    _replace("layers.attention.qsa.qsa_indexer", qsa_fast_topk=sparse.best_blocks)
+    _replace("layers.attention.qwen_sparse_attn_backend", qsa_sparse_attention=sparse.attend)
+
+
 def _install_kda() -> None:
     _replace(
         "layers.attention.linear.kda_backend",
@@ -221,11 +260,11 @@ def _install_host_tier() -> None:
     # SGLang leaves 10 GiB of the host alone, which a small machine does not have free.
     _replace("mem_cache.pool_host.base", HICACHE_HOST_MEMORY_RESERVE_BYTES=0)
     # These modules allocate pinned memory for a page that is read from storage.
-    for module in ("mha", "mamba", "unified"):
-        _replace(f"mem_cache.pool_host.{module}", torch=_TorchWithoutPinning())
+    for module in ("pool_host.mha", "pool_host.mamba", "pool_host.unified", "memory_pool_host"):
+        _replace(f"mem_cache.{module}", torch=_TorchWithoutPinning())
     # These modules import their kernels only on a GPU, so there is no name to replace.
-    for module in ("mha", "mamba"):
-        vars(importlib.import_module(f"sglang.srt.mem_cache.pool_host.{module}")).update(
+    for module in ("pool_host.mha", "pool_host.mamba", "memory_pool_host"):
+        vars(importlib.import_module(f"sglang.srt.mem_cache.{module}")).update(
             transfer_kv_all_layer_direct_lf_pf=host_copies.store_all_layers,
             transfer_kv_per_layer_direct_pf_lf=host_copies.load_one_layer,
             transfer_kv_mamba_lf_pf=host_copies.store_states,

@@ -129,6 +129,35 @@ def _qwen3_5_moe_vl() -> Any:
     return transformers.Qwen3_5MoeForConditionalGeneration(config)
 
 
+def _qwen4_exp() -> Any:
+    """Build a Qwen4-Exp with two PLE layers, whose attention is sparse past 1,024 tokens."""
+    extras = {
+        "num_experts": _ALL_EXPERTS,
+        "output_gate_type": "sigmoid",
+        "hc_count": 2,
+        "hc_lowrank": 16,
+        "ple_layer_ids": [2, 3],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 1000,
+        "split_ngram_parts": 2,
+        # A block's score is a sum of ReLUs over these heads. With few, many blocks tie at zero.
+        "indexer_n_heads": 24,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        # The least that SGLang takes.
+        "indexer_budget": 1024,
+        "indexer_compress_ratio": 2,
+    }
+    config = transformers.Qwen4ExpConfig(**_with_vision(_TEXT | _EXPERTS | extras))
+    model = transformers.Qwen4ExpForConditionalGeneration(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("ple.conv1d.weight"):
+            weight.normal_(std=0.3)
+        elif name.endswith("ngram_embedding.weight"):
+            weight.normal_()
+    return model
+
+
 def _with_mtp(model: Any) -> Any:
     """Make a model one that a draft can often predict, and give it an MTP head.
 
@@ -214,6 +243,7 @@ KINDS: dict[str, Callable[[], Any]] = {
     "qwen3_5_vl": _qwen3_5_vl,
     "qwen3_5_moe_vl": _qwen3_5_moe_vl,
     "qwen3_next": _qwen3_next,
+    "qwen4_exp": _qwen4_exp,
     "nemotron_h": _nemotron_h,
     "kimi_linear": _kimi_linear,
 }
@@ -265,6 +295,7 @@ def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
     - `qwen3_5_vl`: Qwen3_5ForConditionalGeneration.
     - `qwen3_5_moe_vl`: Qwen3_5MoeForConditionalGeneration.
     - `qwen3_next`: Qwen3NextForCausalLM.
+    - `qwen4_exp`: Qwen4ExpForConditionalGeneration, with per-layer embeddings and sparse attention.
     - `nemotron_h`: NemotronHForCausalLM, with Mamba2 chunks of 128 tokens, MLPs and experts.
     - `kimi_linear`: KimiLinearForCausalLM, with KDA layers, latent attention and experts.
     """

@@ -1,12 +1,15 @@
 """The byte layout of a state pool. Restore copies bytes, so only this module sees dtypes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 CLEAR = -1
-"""The source of a row that starts cold: its destination is zeroed."""
+"""The source of a row that starts cold: its destination gets the state of no tokens."""
+
+Reset = Callable[[torch.Tensor], object]
+"""A pool's own way to give the slots with these ids the state of no tokens."""
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,15 @@ class Layout:
     views: tuple[torch.Tensor, ...]
     slots: int
     device: torch.device
+    blanks: tuple[torch.Tensor | None, ...]
+    """For each view, the (run, byte) of a cold slot, or None if they are all zero."""
 
     @classmethod
-    def of(cls, tensors: Sequence[torch.Tensor]) -> "Layout":
-        """Describe tensors shaped (layer, slot, ...). Raises ValueError for an unusable layout."""
+    def of(cls, tensors: Sequence[torch.Tensor], reset: Reset | None = None) -> "Layout":
+        """Describe tensors shaped (layer, slot, ...). Raises ValueError for an unusable layout.
+
+        With `reset`, a cold slot holds what that writes, and slot 0 is overwritten to find out.
+        """
         views = tuple(_byte_view(tensor) for tensor in tensors if tensor.numel())
         if not views:
             raise ValueError("the pool has no state to restore: all of its tensors are empty")
@@ -33,11 +41,20 @@ class Layout:
                 f"state tensors must be shaped (layer, slot, ...) with one number of slots, "
                 f"but they have {sorted(slots)}"
             )
-        return cls(views, slots.pop(), devices.pop())
+        blanks = (None,) * len(views) if reset is None else _blanks(views, reset)
+        return cls(views, slots.pop(), devices.pop(), blanks)
 
     @property
     def slot_bytes(self) -> int:
         return sum(view[0].numel() for view in self.views)
+
+
+@torch.inference_mode()
+def _blanks(views: Sequence[torch.Tensor], reset: Reset) -> tuple[torch.Tensor | None, ...]:
+    for view in views:
+        view[0].zero_()
+    reset(torch.zeros(1, dtype=torch.int64, device=views[0].device))
+    return tuple(view[0].clone() if view[0].any() else None for view in views)
 
 
 def _byte_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .layout import CLEAR, Layout
+from .layout import CLEAR, Layout, Reset
 from .torch_copy import TorchCopy
 from .triton_copy import TritonCopy
 
@@ -17,11 +17,13 @@ class Restorer:
     dense, in any order of dimensions. Empty tensors are skipped, and any other layout raises
     ValueError.
 
-    Construction compiles the kernel and zeroes slot 0, which is SGLang's padding slot.
+    A cleared slot holds zeros. If the pool's own `reset` is given, it holds what that writes, such
+    as the end-of-text tokens that an n-gram starts from. Construction calls `reset` once, compiles
+    the kernel and clears slot 0, which is SGLang's padding slot.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        layout = Layout.of(tensors)
+    def __init__(self, tensors: Sequence[torch.Tensor], reset: Reset | None = None) -> None:
+        layout = Layout.of(tensors, reset)
         self.device = layout.device
         self.slot_bytes = layout.slot_bytes
         self._copy: TorchCopy | TritonCopy
@@ -34,7 +36,7 @@ class Restorer:
         self._warm_up()
 
     def __call__(self, sources: torch.Tensor, destinations: torch.Tensor) -> None:
-        """Give slot `destinations[i]` the state of slot `sources[i]`, or zeros for CLEAR.
+        """Give slot `destinations[i]` the state of slot `sources[i]`, or clear it for CLEAR.
 
         Both are contiguous int64 vectors of physical slot ids on the pool's device. Rows run in any
         order: they may share a source, but a destination may appear nowhere else in the call, which

@@ -40,6 +40,11 @@ def begin(table: Table, live: Tensor, inputs: Tensor, windows: Tensor, states: T
     _kernels(states).begin(table, live, inputs, windows, states)
 
 
+def take_windows(table: Table, live: Tensor, inputs: Tensor, windows: Tensor) -> None:
+    """Write each snapshot's window, of any dtype, for a part of the state that has no scan."""
+    begin(table, live, inputs, windows, windows[:, :0])
+
+
 def finish(
     table: Table,
     k: Tensor,
@@ -74,6 +79,12 @@ def warm_up(windows: Tensor, states: Tensor, dtype: torch.dtype) -> None:
         # Triton's chunk states have the activations' dtype, and FlashInfer's fp32 or the pool's.
         for chunk_states in x, gate, None:
             finish(table, x, x, gate, gate, chunk_states, layer_states)
+
+
+def warm_up_windows(windows: Tensor, dtype: torch.dtype) -> None:
+    """Compile `take_windows` for a pool of `windows` and inputs of `dtype`, and write nothing."""
+    table = Table.empty(1, windows.device)
+    take_windows(table, table.slots, windows.new_empty((1, 1), dtype=dtype), windows)
 
 
 def _kernels(pool: Tensor) -> ModuleType:

@@ -21,9 +21,11 @@ class TorchCopy:
                     f"cannot restore slot {source} into slot {destination}: "
                     f"the pool's slots are 0 to {slots[-1]}"
                 )
-        for view in self._layout.views:
+        for view, blank in zip(self._layout.views, self._layout.blanks, strict=True):
             for source, destination in rows:
-                if source == CLEAR:
+                if source != CLEAR:
+                    view[destination].copy_(view[source])
+                elif blank is None:
                     view[destination].zero_()
                 else:
-                    view[destination].copy_(view[source])
+                    view[destination].copy_(blank)

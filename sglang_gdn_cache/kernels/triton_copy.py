@@ -1,10 +1,10 @@
 """Restore on a GPU: one launch, with one program for each tile of each row.
 
 A table on the device divides one slot into tiles of 16 KiB, of which a Qwen3-Next slot has 4,716,
-and holds each tile's address, slot stride and size. The kernel sees only bytes, so one binary
-serves every model and dtype. A tile whose two addresses and size are multiples of 16 moves in
-128-bit accesses, and any other by bytes. Addresses have 64 bits throughout, since a Qwen3-Next pool
-passes 2^31 elements at 114 slots.
+and holds each tile's address, slot stride and size, and where to read a cold slot's bytes if they
+are not zeros. The kernel sees only bytes, so one binary serves every model and dtype. A tile whose
+two addresses and size are multiples of 16 moves in 128-bit accesses, and any other by bytes.
+Addresses have 64 bits throughout, since a Qwen3-Next pool passes 2^31 elements at 114 slots.
 
 TILE_BYTES and NUM_WARPS have not been tuned on a GPU. `make gpu-check` times the alternatives.
 """
@@ -30,21 +30,22 @@ _CLEAR = tl.constexpr(CLEAR)
 def restore_kernel(tiles, sources, destinations, rows, slots, TILE_BYTES: tl.constexpr):  # type: ignore[no-untyped-def]
     # Rows vary fastest, so that rows with one source can share its reads in L2.
     row = tl.program_id(0) % rows
-    tile = tiles + (tl.program_id(0) // rows).to(tl.int64) * 3
+    tile = tiles + (tl.program_id(0) // rows).to(tl.int64) * 4
     address = tl.load(tile)
     slot_stride = tl.load(tile + 1)
     size = tl.load(tile + 2).to(tl.int32)
+    blank = tl.load(tile + 3)
     source = tl.load(sources + row)
     destination = tl.load(destinations + row)
 
     in_pool = (source >= _CLEAR) & (source < slots) & (destination >= 0) & (destination < slots)
     tl.device_assert(in_pool, "restore was given a slot outside the pool")
 
-    # A cold row masks its loads off, and so stores their default: zero.
+    # A cold tile with no blank masks its loads off, and so stores their default: zero.
     warm = source != _CLEAR
-    read_size = tl.where(warm, size, 0)
+    read_size = tl.where(warm | (blank != 0), size, 0)
     write_at = address + destination * slot_stride
-    read_at = tl.where(warm, address + source * slot_stride, write_at)
+    read_at = tl.where(warm, address + source * slot_stride, blank)
 
     if ((read_at | write_at | size) & 15) == 0:
         read = tl.multiple_of(read_at.to(tl.pointer_type(tl.int32)), 16)
@@ -92,17 +93,18 @@ class TritonCopy:
             )
 
 
-def cut_into_tiles(layout: Layout, tile_bytes: int) -> Iterator[tuple[int, int, int]]:
-    """Cover slot 0 with tiles, each an (address, slot stride, size) in bytes.
+def cut_into_tiles(layout: Layout, tile_bytes: int) -> Iterator[tuple[int, int, int, int]]:
+    """Cover slot 0 with tiles, each an (address, slot stride, size, blank's address or 0).
 
     A run's unaligned ends get tiles of their own, so that the rest is copied in wide accesses.
     """
-    for view in layout.views:
-        for run in view[0]:
+    for view, blank in zip(layout.views, layout.blanks, strict=True):
+        for i, run in enumerate(view[0]):
             start = run.data_ptr()
             end = start + len(run)
             body_start = min(start + -start % _VECTOR_BYTES, end)
             body_end = max(end - end % _VECTOR_BYTES, body_start)
             for low, high in (start, body_start), (body_start, body_end), (body_end, end):
                 for address in range(low, high, tile_bytes):
-                    yield address, view.stride(0), min(tile_bytes, high - address)
+                    cold = 0 if blank is None else blank[i].data_ptr() + address - start
+                    yield address, view.stride(0), min(tile_bytes, high - address), cold

@@ -74,7 +74,7 @@ def forward_extend(
 ) -> Tensor:
     """Save each snapshot's conv window, before the conv overwrites the row's own."""
     global _layer
-    if (work := _work_of(backend, forward_batch)) is None:
+    if (work := work_of(backend, forward_batch)) is None:
         return original(backend, layer, forward_batch, mixed_qkv, *args, **kwargs)
     pools = backend.state_layer_cache(layer.layer_id)
     live = backend.forward_metadata.mamba_cache_indices
@@ -115,7 +115,8 @@ def scan(
     return scanned
 
 
-def _work_of(backend: GDNAttnBackend, forward_batch: ForwardBatch) -> Work | None:
+def work_of(backend: GDNAttnBackend, forward_batch: ForwardBatch) -> Work | None:
+    """What the layers of this forward are to do, or None if it takes no snapshot."""
     if (meta := backend.prefill_graph_metadata) is not None:
         verifies = forward_batch.forward_mode.is_target_verify()
         return None if verifies else _graphs[meta.num_tokens]

@@ -8,6 +8,7 @@ from sglang.srt.arg_groups.overrides import model_config_of, supports_mamba_cach
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
+from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
 from sglang_gdn_cache.engine.launch.arguments import Arguments
 
@@ -29,7 +30,8 @@ class Launch:
     def hides_weights(self) -> bool:
         """Whether some weights are kept outside the model's parameters."""
         args = self.args
-        return bool(args.kt_weight_path or args.enable_paged_experts or args.offload_group_size > 0)
+        elsewhere = args.kt_weight_path, args.enable_paged_experts, args.enable_hi_engram
+        return any(elsewhere) or args.offload_group_size > 0
 
     @property
     def speculation(self) -> str | None:
@@ -62,9 +64,8 @@ class Launch:
         return hybrid_gdn_config(self.model) is not None
 
     @property
-    def has_extra_state(self) -> bool:
-        """Qwen4's per-layer embeddings keep a second window, and an n-gram's tokens."""
-        return bool(getattr(mambaish_config(self.model), "short_conv_layer_ids", None))
+    def has_sparse_attention(self) -> bool:
+        return is_qwen_qsa(self.model.hf_config)
 
     @property
     def rounds_states(self) -> bool:

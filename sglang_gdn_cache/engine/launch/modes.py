@@ -83,6 +83,11 @@ _RUN_MODELS = (
         note="Prompts that differ in an image share nothing past its start.",
     ),
     _model(
+        "Qwen4ExpForConditionalGeneration",
+        note="A checkpoint also holds the windows of the per-layer embeddings. With sparse "
+        "attention SGLang sets pages of 64 tokens, so hits end on multiples of 64.",
+    ),
+    _model(
         "NemotronHForCausalLM",
         "KimiLinearForCausalLM",
         note="Mamba2 and KDA layers take one snapshot in a forward, so their prefills are cut.",
@@ -121,8 +126,8 @@ _REFUSED_STORAGE = (
         "Choose file, fast_file or mooncake.",
     ),
     _refused(
-        "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
-        "--offload-group-size",
+        "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts, "
+        "--enable-hi-engram or --offload-group-size",
         lambda launch: launch.storage and launch.hides_weights,
         "The digest that names stored pages would miss the offloaded weights. "
         "Drop one of the two flags.",
@@ -274,9 +279,10 @@ MODES = (
         needs_model=True,
     ),
     _refused(
-        "a model with extra state in its slots",
-        lambda launch: launch.has_extra_state,
-        f"A restore copies only the conv window and the SSM matrix. Drop {ENABLE_FLAG}.",
+        "--enable-mixed-chunk with sparse attention (QSA)",
+        lambda launch: launch.args.enable_mixed_chunk and launch.has_sparse_attention,
+        "A decode that joins a prefill has index keys in its request's pending ring, which a "
+        "prefill does not read. Drop --enable-mixed-chunk.",
         needs_model=True,
     ),
     _refused(

@@ -4,15 +4,14 @@ from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
 from sglang.srt.configs.model_config import ModelConfig
 
 
-def cuts(model_config: ModelConfig) -> bool:
-    """Whether prefills must be cut. Only gated-delta-net layers have our snapshot kernel."""
-    return hybrid_gdn_config(model_config) is None
+def cause_of_cuts(model_config: ModelConfig) -> str:
+    """Why prefills must be cut, if they must. Only gated-delta-net layers have our kernel."""
+    if hybrid_gdn_config(model_config) is None:
+        return "the model's linear layers are not SGLang's gated delta net"
+    return ""
 
 
-def describe(model_config: ModelConfig) -> str:
-    if not cuts(model_config):
+def describe(cause: str) -> str:
+    if not cause:
         return "each forward saves at exact depths"
-    return (
-        "a forward saves once, on a grid, and is cut to save more, since the model's linear "
-        "layers are not SGLang's gated delta net"
-    )
+    return f"a forward saves once, on a grid, and is cut to save more, since {cause}"

@@ -43,6 +43,8 @@ class StateDevice:
         """None where slots have no tensors behind them, as in a replay."""
         self.layers = 0
         """How many of the model's layers must each take a snapshot."""
+        self.windows = 0
+        """How many windows outside those layers must each go into it."""
         self.batch: ScheduleBatch | None = None
         """The batch whose step is being prepared."""
 
@@ -79,7 +81,7 @@ class StateDevice:
 
     def launched(self, step: int) -> None:
         self.fences.launched, self.batch = step, None
-        snapshots.collect(self.layers)
+        snapshots.collect(self.layers, self.windows)
         while self._lent_to:
             bindings.withdraw_tracking_slot(self._lent_to.pop())
 

@@ -33,6 +33,8 @@ class Order:
     """For each snapshot, its row and the tokens of that row that it is to have seen."""
     slots: Tensor
     work: Work | None = None
+    windows: int = 0
+    """How many of the windows outside the linear layers have been taken."""
 
     def check(self, lengths: Sequence[int]) -> None:
         """Raise StateError unless the forward has our rows, which data parallelism may pad."""
@@ -48,12 +50,19 @@ def place(new: Order) -> None:
     order = new
 
 
-def collect(layers: int) -> None:
-    """End the step's order. Raises StateError unless each of the model's layers has met it."""
+def collect(layers: int, windows: int = 0) -> None:
+    """End the step's order. Raises StateError unless each layer and other window has met it."""
     global order
     met, order = order, None
-    if met is not None and (done := len(met.work.layers) if met.work else 0) != layers:
+    if met is None:
+        return
+    if (done := len(met.work.layers) if met.work else 0) != layers:
         raise StateError(
             f"{done} of {layers} layers took a prefill's snapshots: this model or "
             "mode does not run SGLang's GDN back end as expected"
+        )
+    if met.windows != windows:
+        raise StateError(
+            f"{met.windows} of the {windows} windows of the per-layer embeddings went into a "
+            "prefill's snapshots: this mode does not run them as expected"
         )

@@ -5,11 +5,8 @@ import math
 from dataclasses import asdict
 from importlib.metadata import version
 
-from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache.kv.layout.state import StateView
 from sglang.srt.mem_cache.kv.state_storage import StateStorage
-from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
 from sglang.srt.runtime_context import (
     get_disagg,
@@ -33,9 +30,10 @@ from sglang_gdn_cache.engine.launch.settings import ENABLE_FLAG, Settings, flag_
 from sglang_gdn_cache.engine.scheduler.cache import GdnRadixCache
 from sglang_gdn_cache.engine.scheduler.metrics import metrics_of_this_rank
 from sglang_gdn_cache.engine.scheduler.ranks import Facts
+from sglang_gdn_cache.engine.scheduler.slot_parts import SlotParts
 from sglang_gdn_cache.engine.scheduler.tiers.cache import TieredCache
 from sglang_gdn_cache.engine.scheduler.usage import Pools
-from sglang_gdn_cache.kernels import Restorer, snapshots
+from sglang_gdn_cache.kernels import Restorer
 
 logger = logging.getLogger(__name__)
 
@@ -50,18 +48,20 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     _check_pool(allocator.state, slots)
     markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
     scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
-    cache = create_cache(ctx, markers, prefill.cuts(model), scan_chunk)
+    parts = SlotParts.of(allocator.state)
+    cause_of_cuts = prefill.cause_of_cuts(model) or parts.cause_of_cuts
+    cache = create_cache(ctx, markers, bool(cause_of_cuts), scan_chunk)
     require_events(cache.settings.block_events, get_observability().kv_events_config)
     if cache.settings.prefill_ahead and not markers.user:
         raise ValueError(
             f"{flag_of('prefill_ahead')} needs a chat template whose messages open with special "
             "tokens. Give one as a Jinja file with --chat-template, or drop the flag."
         )
-    state = allocator.state.pool.mamba_cache
-    if not cache.config.cuts:
-        snapshots.warm_up(state.conv[0], state.temporal, model.dtype)
-    restorer = Restorer([*state.conv, state.temporal])
-    cache.states.restorer, cache.states.layers = restorer, len(layers)
+    if not cause_of_cuts:
+        parts.warm_up_snapshots(model.dtype)
+    restorer = Restorer(parts.tensors, allocator.state.pool.clear_slots)
+    cache.states.restorer = restorer
+    cache.states.layers, cache.states.windows = len(layers), len(parts.windows)
     cache.ranks.require_agreement(_facts(cache))
     max_running = ctx.tp_worker.model_runner.max_running_requests
     pools = Pools(allocator, restorer.slot_bytes, max_running)
@@ -77,7 +77,7 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
         cache.page_size,
         cache.settings.eviction,
     )
-    logger.info("GDN cache, prefill: %s", _describe_prefill(model))
+    logger.info("GDN cache, prefill: %s", _describe_prefill(cause_of_cuts))
     return cache
 
 
@@ -136,8 +136,8 @@ def _facts(cache: GdnRadixCache) -> Facts:
     }
 
 
-def _describe_prefill(model_config: ModelConfig) -> str:
-    how = prefill.describe(model_config)
+def _describe_prefill(cause_of_cuts: str) -> str:
+    how = prefill.describe(cause_of_cuts)
     # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
     if (kernels := get_model().linear_attn_backends) is not None:
         how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"
@@ -164,20 +164,16 @@ def _check_hooks() -> None:
         )
 
 
-@seams.uses(MambaPool, "_slot_siblings")
 def _check_pool(state: StateStorage, slots: int) -> None:
-    """Refuse a pool that is too small, or whose slots hold more than a restore copies."""
+    """Refuse a pool that is too small, or whose state is not all in its slots."""
     if slots < LEAST_SLOTS:
         raise ValueError(
             f"{ENABLE_FLAG} needs at least {LEAST_SLOTS} state slots, one for a request and one "
             f"for a checkpoint, but the pool has {slots}. Raise --max-mamba-cache-size or "
             "--mamba-full-memory-ratio."
         )
-    pool: MambaPool | StateView = state.pool
-    if state.own_state or (
-        pool.extra_parts if isinstance(pool, StateView) else pool._slot_siblings
-    ):
+    if state.own_state:
         raise ValueError(
-            "This model keeps more state in a slot than the conv window and the SSM matrix "
-            f"that a restore copies. Drop {ENABLE_FLAG}."
+            f"{type(state.own_state).__name__} keeps state outside the slot that a restore fills. "
+            f"Drop {ENABLE_FLAG}."
         )

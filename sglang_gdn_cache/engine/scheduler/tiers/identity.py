@@ -28,6 +28,8 @@ _BLOCK_BYTES = 1 << 16
 _BLOCKS_AT_ONCE = 256
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
+Weights = Iterable[tuple[str, torch.Tensor]]
+
 
 class Identity:
     """Build it at start-up: it reads the adapters and the files that may later be replaced."""
@@ -57,9 +59,9 @@ class Identity:
         states = cast(MambaPoolHost, group.get_pool(PoolName.MAMBA))
         # A draft's KV is stored beside the target's.
         runners = [runner for _, runner in self._updater._select_runners()]
-        weights = (weight for runner in runners for weight in runner.model.named_parameters())
+        weights = (weight for runner in runners for weight in _weights_of(runner.model, states))
         facts = {
-            "weights": self.of_each_rank(digest_of_weights(weights)),
+            "weights": self.of_each_rank(digest_of_weights(weights, self.target.device)),
             "adapters": self._adapter_digests,
             "adapted": sorted(get_lora().lora_target_modules or ()),
             "drafts": [_config_of(runner) for runner in runners if runner is not self.target],
@@ -97,22 +99,30 @@ class Identity:
         return gathered
 
 
-def digest_of_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> str:
-    """Each block is hashed on its device, so only 8 bytes of every 64 KiB cross to the host.
+def _weights_of(model: torch.nn.Module, states: MambaPoolHost) -> Weights:
+    """The parameters, and for a model with more state also the buffers that a checkpoint sets.
+
+    Qwen4 has its n-gram hash and its table's scale there. Other models' stores are named without.
+    """
+    return model.state_dict().items() if states.slot_state_buffers else model.named_parameters()
+
+
+def digest_of_weights(weights: Weights, device: str = "cpu") -> str:
+    """Each block is hashed on `device`, so only 8 bytes of every 64 KiB cross to the host.
 
     A block's hash is the sum of its 32-bit words, each times a random 64-bit factor of its own
     position. Any change, a move included, keeps that sum with a chance of at most 2**-33.
     """
     digest, noise = hashlib.sha256(), hashlib.shake_256(b"gdn").digest(2 * _BLOCK_BYTES)
-    factors = torch.frombuffer(bytearray(noise), dtype=torch.int64)
+    factors = torch.frombuffer(bytearray(noise), dtype=torch.int64).to(device)
     for name, weight in weights:
-        data, factors = bytes_of(weight), factors.to(weight.device)
+        data = bytes_of(weight)
         whole = len(data) // _BLOCK_BYTES * _BLOCK_BYTES
         digest.update(repr((name, weight.dtype, *weight.shape)).encode())
         digest.update(data[whole:].cpu().numpy().data)
         if whole:
             blocks = data[:whole].view(-1, _BLOCK_BYTES).view(torch.int32)
-            sums = [(some * factors).sum(1) for some in blocks.split(_BLOCKS_AT_ONCE)]
+            sums = [(some.to(device) * factors).sum(1) for some in blocks.split(_BLOCKS_AT_ONCE)]
             digest.update(torch.cat(sums).cpu().numpy().data)
     return digest.hexdigest()
 

@@ -9,10 +9,12 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName, PoolTransfer
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
     MooncakeHostTensorAllocator,
     MooncakeStore,
@@ -48,6 +50,21 @@ class MooncakeObjects(MooncakeStore):
     def _tag_keys(self, keys: Sequence[str]) -> list[str]:
         """Begin each key with its writer's identity and rank."""
         return super()._tag_keys([f"{self.identity}-{self._rank}-{key}" for key in keys])
+
+    @override
+    def _get_hybrid_page_component_keys(
+        self, page_keys: list[str], transfer: PoolTransfer, pool_suffix: str | None = None
+    ) -> tuple[list[str], int]:
+        """Name an object for each further part of a state, in the order of `hooks/pages.py`."""
+        keys, each = super()._get_hybrid_page_component_keys(page_keys, transfer, pool_suffix)
+        if transfer.name != PoolName.MAMBA:
+            return keys, each
+        more = len(cast(MambaPoolHost, self.registered_pools[transfer.name]).slot_state_buffers)
+        named: list[str] = []
+        for start in range(0, len(keys), each):
+            named += keys[start : start + each]
+            named += [f"{keys[start]}_more_{part}" for part in range(more)]
+        return named, each + more
 
     @override
     def _put_batch_zero_copy_impl(
