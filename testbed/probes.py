@@ -33,7 +33,7 @@ def cut_prefills() -> None:
     """A plugin. It has a gated-delta-net model's prefills cut, as another model's are."""
     from sglang_gdn_cache.engine.launch import prefill
 
-    prefill.cause_of_cuts = lambda _: "a probe asks for it"
+    prefill.cuts = lambda _: True
 
 
 def mixed_steps(server: Server) -> int:

@@ -241,9 +241,9 @@ def _prefill(server_args: Arguments) -> Iterator[Finding]:
     from sglang_gdn_cache.engine.launch import prefill
 
     if not settings.only_decodes(server_args.disaggregation_mode):
-        cause = prefill.cause_of_cuts(model_config_of(server_args))
-        status = Status.WARNING if cause else Status.OK
-        yield Finding(status, "launch", "prefill", prefill.describe(cause))
+        model = model_config_of(server_args)
+        status = Status.WARNING if prefill.cuts(model) else Status.OK
+        yield Finding(status, "launch", "prefill", prefill.describe(model))
 
 
 def _as_text(findings: list[Finding], problems: list[Finding]) -> str:

@@ -155,6 +155,8 @@ def _qwen4_exp() -> Any:
             weight.normal_(std=0.3)
         elif name.endswith("ngram_embedding.weight"):
             weight.normal_()
+        elif name.endswith("self_attn.o_proj.weight"):
+            weight.mul_(3)  # So that the choice of blocks shows in the logprobs.
     return model
 
 
@@ -175,6 +177,24 @@ def _with_mtp(model: Any) -> Any:
     head.layers = copy.deepcopy(model.model.layers[-1:])
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         head.add_module(name, copy.deepcopy(model.model.norm))
+    return model
+
+
+def _qwen4_exp_mtp() -> Any:
+    """Give a Qwen4-Exp a head like that of `_with_mtp`, in its own layout."""
+    model = _qwen4_exp()
+    text, config = model.model.language_model, model.config.text_config
+    config.mtp_num_hidden_layers, width = 1, config.hidden_size
+    text.embed_tokens.weight.mul_(_MTP_EMBEDDING_GAIN)
+    model.lm_head.weight.mul_(4)
+    head = model.mtp = torch.nn.Module()
+    head.layers = copy.deepcopy(text.layers[-1:])
+    head.hyper_connection_mixer = copy.deepcopy(text.hyper_connection_mixer)
+    for name, gain, size in (("embedding", 3, width), ("hidden", 0, config.hc_count * width)):
+        head.add_module(f"fc_{name}", fc := torch.nn.Linear(width, width, bias=False))
+        head.add_module(f"pre_fc_norm_{name}", norm := torch.nn.RMSNorm(size))
+        fc.weight.copy_(torch.eye(width) * gain)
+        norm.weight.zero_()
     return model
 
 
@@ -244,6 +264,7 @@ KINDS: dict[str, Callable[[], Any]] = {
     "qwen3_5_moe_vl": _qwen3_5_moe_vl,
     "qwen3_next": _qwen3_next,
     "qwen4_exp": _qwen4_exp,
+    "qwen4_exp_mtp": _qwen4_exp_mtp,
     "nemotron_h": _nemotron_h,
     "kimi_linear": _kimi_linear,
 }
@@ -296,6 +317,7 @@ def build_model(path: str | Path, kind: str = "qwen3_5") -> Path:
     - `qwen3_5_moe_vl`: Qwen3_5MoeForConditionalGeneration.
     - `qwen3_next`: Qwen3NextForCausalLM.
     - `qwen4_exp`: Qwen4ExpForConditionalGeneration, with per-layer embeddings and sparse attention.
+    - `qwen4_exp_mtp`: the same, with an MTP head.
     - `nemotron_h`: NemotronHForCausalLM, with Mamba2 chunks of 128 tokens, MLPs and experts.
     - `kimi_linear`: KimiLinearForCausalLM, with KDA layers, latent attention and experts.
     """

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from sglang_gdn_cache.replay.traces.objects import read_object
 
 _LEAST_WEIGHT_BYTES = 1 << 17
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_ID_BYTES = 8
 KV_DTYPES = {"bf16": 2, "bfloat16": 2, "fp8_e4m3": 1, "fp8_e5m2": 1}
 SSM_DTYPES = _DTYPE_BYTES
 
@@ -21,6 +22,17 @@ class Geometry:
 
     state_bytes: int
     token_bytes: int
+
+
+class Replicated(NamedTuple):
+    """What Qwen4 adds to a state and to a token, and every rank holds whole."""
+
+    windows: int = 0
+    """The elements in the conv windows of the per-layer embeddings."""
+    ngram: int = 0
+    """The token ids that a state keeps."""
+    index_keys: int = 0
+    """The elements for each token in the index of one layer's sparse attention."""
 
 
 class Work(NamedTuple):
@@ -46,6 +58,7 @@ class Model:
     attention_layers: int
     dtype_bytes: int = 2
     ssm_bytes: int = 4
+    replicated: Replicated = Replicated()
     weight_bytes: int | None = field(default=None, compare=False)
     work: Work | None = field(default=None, compare=False)
     """None if the config lacks the sizes."""
@@ -56,6 +69,7 @@ class Model:
         kv_dtype: str = "auto",
         ssm_dtype: str | None = None,
         has_draft: bool = False,
+        index_dtype: str = "auto",
     ) -> Geometry:
         """Return the sizes on `tp_size` ranks. An MTP draft has the KV of one more layer."""
         if max(tp_size, self.kv_heads) % min(tp_size, self.kv_heads):
@@ -67,7 +81,12 @@ class Model:
         kv_bytes = KV_DTYPES.get(kv_dtype, self.dtype_bytes)
         copies = max(1, tp_size // self.kv_heads)
         kv = self.kv + has_draft * self.kv // self.attention_layers
-        return Geometry(self.ssm * ssm_bytes + self.conv * self.dtype_bytes, kv * kv_bytes * copies)
+        windows, ngram, index_keys = (tp_size * each for each in self.replicated)
+        index = (self.attention_layers + has_draft) * index_keys * KV_DTYPES.get(index_dtype, 2)
+        return Geometry(
+            self.ssm * ssm_bytes + (self.conv + windows) * self.dtype_bytes + ngram * _ID_BYTES,
+            kv * kv_bytes * copies + index,
+        )
 
 
 def _preset(
@@ -91,6 +110,11 @@ PRESETS = {
     "qwen3.5-27b": _preset((37_748_736, 1_474_560, 32_768), (4, 6144), (16, 64), 27),
     "qwen3.5-35b-a3b": _preset((15_728_640, 737_280, 10_240), (2, 4096), (10, 40), 35, 3),
     "qwen3.5-397b-a17b": _preset((47_185_920, 1_658_880, 15_360), (2, 8192), (15, 60), 397, 17),
+    # Its n-gram table has 51 billion more, which SGLang keeps on the host by default.
+    "qwen3.8-flash-next": replace(
+        _preset((28_311_552, 1_105_920, 12_288), (2, 6144), (12, 48), 125, 6),
+        replicated=Replicated(92_160, 2, 32),
+    ),
     "kimi-linear": _preset((10_485_760, 737_280, 4_032), (1, 5120), (7, 27), 48, 3),
     "nemotron-3-nano": _preset((12_058_624, 423_936, 3_072), (2, 4096), (6, 52), 30, 3),
 }
@@ -191,6 +215,20 @@ def _work(config: dict[str, Any], linear: int, full: int, channels: int) -> Work
     return Work(max(stored, active), active, layers, full * queries)
 
 
+def _replicated(config: dict[str, Any]) -> Replicated:
+    windows = ngram = index_keys = 0
+    if layers := config.get("ple_layer_ids"):
+        if not isinstance(layers, list) or not all(isinstance(each, int) for each in layers):
+            raise ValueError("ple_layer_ids must be a list of integers")
+        ngram = _size(config, "ngram_size") - 1
+        taps = (_size(config, "ple_conv_kernel_size") - 1) * (ngram + 1)
+        windows = len(set(layers)) * _size(config, "hidden_size", "hc_count") * taps
+    if config.get("indexer_compress_ratio"):
+        keys = _size(config, "indexer_kv_heads", "indexer_head_dim")
+        index_keys = keys // _size(config, "indexer_compress_ratio")
+    return Replicated(windows, ngram, index_keys)
+
+
 def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
     ssm_dtype = config.get("mamba_ssm_dtype")
     if "linear_num_value_heads" in config:
@@ -223,7 +261,7 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         linear = full = 0
     if linear < 1 or full < 1:
         raise ValueError("this is not a hybrid model with both linear and full attention layers")
-    work = None
+    replicated, work = _replicated(config), None
     with suppress(ValueError):
         work = _work(config, linear, full, channels)
     return Model(
@@ -234,6 +272,7 @@ def _from_config(config: dict[str, Any], weight_bytes: int | None) -> Model:
         full,
         _dtype_bytes(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
         _dtype_bytes(ssm_dtype or "float32"),
-        weight_bytes,
+        replicated,
+        None if replicated.ngram else weight_bytes,
         work,
     )

@@ -2,7 +2,7 @@
 
 `PAGES` restates what the command panels of its Qwen3-Next and Qwen3.5 pages give
 (docs.sglang.io/cookbook), one case for each card or choice that changes a flag. `shipped` reads
-the lines that `sglang serve` carries for later models of Qwen3.5's architecture.
+the lines that `sglang serve` carries for later models of Qwen3.5's architecture, and of Qwen4's.
 
 Four of `PAGES` have `--disable-radix-cache`, and are accepted only without it: Qwen3-Next on
 Ascend, and Qwen3.5 as NVFP4 on B200 (two lines) and as MXFP4 on MI355X.
@@ -99,6 +99,8 @@ _SHIPPED = {
     "Qwen3.8-27B": "qwen3_5_vl",
     "DaisyRose-27B": "qwen3_5_vl",
     "Qwen3.8-2.4T": "qwen3_5_moe",
+    "Qwen3.8-Flash-Next": "qwen4_exp",
+    "Qwen4-35B": "qwen4_exp",
 }
 
 

@@ -14,8 +14,14 @@ from tests.cli.recipes import PAGES, shipped
 OF_THE_HARDWARE = (
     *("--model-path", "--speculative-draft-model-path", "--device", "--quantization"),
     *("--attention-backend", "--speculative-draft-attention-backend", "--moe-runner-backend"),
-    "--context-length",
+    *("--context-length", "--qsa-indexer-dtype"),
 )
+# What a line may have that is refused, by the start of the name that the refusal gives.
+REFUSED = {
+    "--disable-radix-cache": "--disable-radix-cache",
+    "--enable-amd-monokernel": "--enable-amd-monokernel",
+    "--linear-attn-verify-backend aiter": "--linear-attn-*-backend",
+}
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +46,11 @@ def on_a_cpu(tmp_path_factory):
     [*PAGES, *(pytest.param(each, marks=pytest.mark.slow, id=each.name) for each in shipped())],
     ids=lambda recipe: recipe.name,
 )
-def test_a_line_starts_unless_it_turns_prefix_caching_off(recipe, on_a_cpu, doctor):
-    launch, off = list(on_a_cpu(recipe)), "--disable-radix-cache"
-    if off in launch:
-        assert f"does not work with {off}" in doctor(*launch)["problem"]["flags"]
-        launch.remove(off)
-    assert doctor(*launch)["problem"] == {}
+def test_a_line_starts_or_is_told_which_flag_to_drop(recipe, on_a_cpu, doctor):
+    flags = recipe.flags
+    for flag in filter(flags.__contains__, REFUSED):
+        assert (
+            f"does not work with {REFUSED[flag]}" in doctor(*on_a_cpu(recipe))["problem"]["flags"]
+        )
+        flags = flags.replace(flag, "")
+    assert doctor(*on_a_cpu(recipe._replace(flags=flags)))["problem"] == {}

@@ -13,11 +13,11 @@ WRONG_ANSWER = rf"assert .* <=? {TOLERANCE}"
 """Matches the failure of a test's judgement of logprobs, and none of its other assertions."""
 
 
-def switch_in(folder, plugin=__name__):
+def switch_in(folder, plugin=__name__, function="register"):
     """The file that names the fault, and the environment in which a server obeys it."""
     switch = folder / "fault"
     switch.write_text("")
-    env = plugin_env(folder, f"{plugin}:register")
+    env = plugin_env(folder, f"{plugin}:{function}")
     env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
     return switch, env | {SWITCH: str(switch)}
 
@@ -51,9 +51,9 @@ def _spoil_states():
 
     build, restore = Restorer.__init__, Restorer.__call__
 
-    def remember_tensors(self, tensors):
+    def remember_tensors(self, tensors, reset):
         self.tensors = list(tensors)
-        build(self, tensors)
+        build(self, tensors, reset)
 
     def spoil(self, sources, destinations):
         fault = Path(os.environ[SWITCH]).read_text()

@@ -39,6 +39,14 @@ def test_several_sizes_give_tables_flags_and_a_plot(command, tmp_path):
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_sparse_attention_has_pages_of_64_whatever_is_asked(command):
+    arguments = "--model", "qwen3.8-flash-next", "--memory", "8GB", "--contestants", "gdn", "--json"
+    default, paged = (json.loads(command(*arguments, "--page-size", n)[1]) for n in ("1", "64"))
+    assert default["prefilled_tokens"] == paged["prefilled_tokens"]
+    narrow = json.loads(command(*arguments, "--qsa-indexer-dtype", "fp8_e4m3")[1])
+    assert (default["kv_bytes_per_token"], narrow["kv_bytes_per_token"]) == (25_344, 24_960)
+
+
 def test_tuning_names_the_best_of_stocks_settings(command, tmp_path):
     # Only checkpoint level 3 keeps the prompt's checkpoint once a reply has left a later one.
     line = {"input_length": 1000, "output_length": 300, "hash_ids": [1, 2]}

@@ -31,6 +31,17 @@ KIMI = {
         "short_conv_kernel_size": 4,
     },
 }
+FLASH_NEXT = QWEN | {
+    "linear_num_value_heads": 48,
+    "hidden_size": 2560,
+    "hc_count": 4,
+    "ple_layer_ids": [2],
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_compress_ratio": 4,
+}
 NEMOTRON = {
     "hybrid_override_pattern": "ME" * 23 + "*" * 6,
     "mamba_num_heads": 64,
@@ -72,6 +83,7 @@ def test_a_presets_state_weighs_what_sglang_gives_a_slot(name, config, preset, r
     [
         (QWEN, "qwen3-next-80b"),
         ({"text_config": QWEN | {"num_hidden_layers": 40}}, "qwen3.5-35b-a3b"),
+        ({"text_config": FLASH_NEXT}, "qwen3.8-flash-next"),
         (KIMI, "kimi-linear"),
         (KIMI | {"mamba_ssm_dtype": "bfloat16"}, "kimi-linear"),
         (NEMOTRON, "nemotron-3-nano"),
@@ -93,6 +105,8 @@ def test_a_config_or_its_folder_gives_the_presets_sizes(config, preset, tmp_path
         (json.dumps(QWEN | {"linear_key_head_dim": -1}), "linear_key_head_dim must be a positive"),
         (json.dumps(QWEN | {"layer_types": 7}), "layer_types"),
         (json.dumps(NEMOTRON | {"layers_block_type": 7}), "layers_block_type"),
+        (json.dumps(FLASH_NEXT | {"ple_layer_ids": 2}), "ple_layer_ids"),
+        (json.dumps(FLASH_NEXT | {"ple_layer_ids": [[2]]}), "ple_layer_ids"),
         ("{", "line 1"),
         ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
@@ -101,6 +115,13 @@ def test_a_bad_config_is_refused_with_its_cause(text, cause, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ReplayError, match=cause):
         load_geometry(str(tmp_path))
+
+
+def test_every_rank_holds_the_embeddings_windows_and_the_index_keys_whole():
+    model, window, keys = PRESETS["qwen3.8-flash-next"], 4 * 2560 * 9 * 2 + 2 * 8, 12 * 128 // 4
+    one, two = model.geometry(1), model.geometry(2)
+    assert two == Geometry(one.state_bytes + window, one.token_bytes + 2 * keys)
+    assert model.geometry(index_dtype="fp8_e4m3").token_bytes == one.token_bytes - keys
 
 
 def test_an_unknown_model_lists_the_presets():

@@ -16,6 +16,7 @@ _ACCEPTED = 3.39
 DEFAULTS = {
     "page_size": 1,
     "kv_cache_dtype": "auto",
+    "qsa_indexer_dtype": "auto",
     "chunked_prefill_size": 8192,
     "mem_fraction_static": STATIC_FRACTION,
     "speculative_num_draft_tokens": 0,
@@ -191,11 +192,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{same}; ranks past the model's KV heads hold copies of KV. qwen3.5-27b has four "
         "heads, kimi-linear one and the other presets two (default: --gpus, or 1)",
     )
-    add("--page-size", type=count, help=f"{same}, a power of 2 up to 256 (default: 1)")
+    add(
+        "--page-size",
+        type=count,
+        help=f"{same}, a power of 2 up to 256 (default: 1; always 64 with sparse attention)",
+    )
     add(
         "--kv-cache-dtype",
         choices=["auto", *KV_DTYPES],
         help=f"{same} (default: the model's)",
+    )
+    add(
+        "--qsa-indexer-dtype",
+        choices=["auto", "bfloat16", "fp8_e4m3"],
+        help=f"{same}, for a model with sparse attention (default: bfloat16)",
     )
     add("--mamba-ssm-dtype", choices=SSM_DTYPES, help=f"{same} (default: the model's)")
     add(

@@ -29,7 +29,12 @@ _MAX_DRAFTS = 64
 # An open loop times an output token as if so many requests were decoding.
 _OPEN_LOOP_BATCH = 8
 # The recommended flags repeat any of these that is not at its default.
-_SERVER_FLAGS = ("page_size", "kv_cache_dtype", "mamba_ssm_dtype", "chunked_prefill_size")
+_SERVER_FLAGS = (
+    *("page_size", "kv_cache_dtype", "qsa_indexer_dtype"),
+    *("mamba_ssm_dtype", "chunked_prefill_size"),
+)
+# SGLang sets this for a model with sparse attention, whatever --page-size says.
+_SPARSE_PAGE = 64
 
 
 def check(args: argparse.Namespace) -> None:
@@ -83,7 +88,9 @@ def setup_of(args: argparse.Namespace) -> tuple[Setup, list[int]]:
     """Return the setup, and the memory sizes at which to replay it."""
     gpus, drafts = args.tp_size or args.gpus or 1, args.speculative_num_draft_tokens
     model = load_model(args.model)
-    geometry = model.geometry(gpus, args.kv_cache_dtype, args.mamba_ssm_dtype, bool(drafts))
+    geometry = model.geometry(
+        gpus, args.kv_cache_dtype, args.mamba_ssm_dtype, bool(drafts), args.qsa_indexer_dtype
+    )
     memories = list(dict.fromkeys(each for several in args.memory or () for each in several))
     if not memories:
         card = card_of(args.gpu)
@@ -97,7 +104,7 @@ def setup_of(args: argparse.Namespace) -> tuple[Setup, list[int]]:
         geometry,
         timing,
         args.chunked_prefill_size,
-        args.page_size,
+        _SPARSE_PAGE if model.replicated.index_keys else args.page_size,
         args.host_memory,
         Agents(1, pause, args.seconds, args.agentx) if is_closed(args) else None,
         _costs(args, model, geometry, gpus) or Costs(decode_step=timing.token_seconds),
@@ -168,7 +175,10 @@ def _timing(args: argparse.Namespace, default: Timing) -> Timing:
 
 def _weights(args: argparse.Namespace, model: Model) -> int:
     if (weights := args.weights or model.weight_bytes) is None:
-        raise ReplayError("The model's folder has no .safetensors files to weigh. Give --weights.")
+        cause = "The model's folder has no .safetensors files to weigh"
+        if model.replicated.ngram:
+            cause = "The model's files include an n-gram table, which SGLang may keep on the host"
+        raise ReplayError(f"{cause}. Give --weights.")
     return int(weights)
 
 

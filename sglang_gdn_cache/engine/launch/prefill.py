@@ -4,14 +4,17 @@ from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
 from sglang.srt.configs.model_config import ModelConfig
 
 
-def cause_of_cuts(model_config: ModelConfig) -> str:
-    """Why prefills must be cut, if they must. Only gated-delta-net layers have our kernel."""
-    if hybrid_gdn_config(model_config) is None:
-        return "the model's linear layers are not SGLang's gated delta net"
-    return ""
+def cuts(model_config: ModelConfig) -> bool:
+    """Whether prefills must be cut. Only gated-delta-net layers have our snapshot kernel."""
+    return hybrid_gdn_config(model_config) is None
 
 
-def describe(cause: str) -> str:
-    if not cause:
+def describe(model_config: ModelConfig, has_unknown_parts: bool = False) -> str:
+    """Say how prefills save. Only a built pool can tell whether a slot has unknown parts."""
+    if cuts(model_config):
+        cause = "the model's linear layers are not SGLang's gated delta net"
+    elif has_unknown_parts:
+        cause = "a slot holds a part that our snapshots do not write"
+    else:
         return "each forward saves at exact depths"
     return f"a forward saves once, on a grid, and is cut to save more, since {cause}"

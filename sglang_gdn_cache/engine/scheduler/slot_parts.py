@@ -35,11 +35,9 @@ class SlotParts:
         return [*self.declared.conv, self.declared.temporal, *extras]
 
     @property
-    def cause_of_cuts(self) -> str:
-        """Why only SGLang's own snapshots can fill a slot, if that is so."""
-        if len(self.declared.extra_checkpoint_buffers) > len(self.windows):
-            return "a slot holds a part that our snapshots do not write"
-        return ""
+    def has_unknown(self) -> bool:
+        """Whether our snapshots miss a part, so that only SGLang's own can fill a slot."""
+        return len(self.declared.extra_checkpoint_buffers) > len(self.windows)
 
     def warm_up_snapshots(self, dtype: torch.dtype) -> None:
         """Compile the snapshot kernels for activations of `dtype`."""

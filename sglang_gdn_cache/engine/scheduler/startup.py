@@ -5,6 +5,7 @@ import math
 from dataclasses import asdict
 from importlib.metadata import version
 
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, create_unified_radix_cache
@@ -49,15 +50,14 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
     markers = Markers.learn(ctx.tp_worker.tokenizer, get_serving().chat_template)
     scan_chunk = getattr(model.hf_text_config, "mamba_chunk_size", 1)
     parts = SlotParts.of(allocator.state)
-    cause_of_cuts = prefill.cause_of_cuts(model) or parts.cause_of_cuts
-    cache = create_cache(ctx, markers, bool(cause_of_cuts), scan_chunk)
+    cache = create_cache(ctx, markers, prefill.cuts(model) or parts.has_unknown, scan_chunk)
     require_events(cache.settings.block_events, get_observability().kv_events_config)
     if cache.settings.prefill_ahead and not markers.user:
         raise ValueError(
             f"{flag_of('prefill_ahead')} needs a chat template whose messages open with special "
             "tokens. Give one as a Jinja file with --chat-template, or drop the flag."
         )
-    if not cause_of_cuts:
+    if not cache.config.cuts:
         parts.warm_up_snapshots(model.dtype)
     restorer = Restorer(parts.tensors, allocator.state.pool.clear_slots)
     cache.states.restorer = restorer
@@ -77,7 +77,7 @@ def build_cache(ctx: TreeCacheBuildContext) -> GdnRadixCache:
         cache.page_size,
         cache.settings.eviction,
     )
-    logger.info("GDN cache, prefill: %s", _describe_prefill(cause_of_cuts))
+    logger.info("GDN cache, prefill: %s", _describe_prefill(model, parts.has_unknown))
     return cache
 
 
@@ -136,8 +136,8 @@ def _facts(cache: GdnRadixCache) -> Facts:
     }
 
 
-def _describe_prefill(cause_of_cuts: str) -> str:
-    how = prefill.describe(cause_of_cuts)
+def _describe_prefill(model_config: ModelConfig, has_unknown_parts: bool = False) -> str:
+    how = prefill.describe(model_config, has_unknown_parts)
     # SGLang chooses by the card as well as by the flags: on an H100, FlashInfer for prefill.
     if (kernels := get_model().linear_attn_backends) is not None:
         how += f"; {kernels.prefill.value} kernels ({kernels.decode.value} in decode)"

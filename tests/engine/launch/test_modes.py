@@ -41,8 +41,8 @@ FLAGS = {
     ),
     "--hicache-storage-backend aibrix, eic, simm, tensorcast or shm": f"{STORAGE} shm",
     "any other --hicache-storage-backend": f"{STORAGE} nixl",
-    "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts or "
-    "--offload-group-size": f"{STORAGE} file --offload-group-size 2",
+    "--hicache-storage-backend with --kt-weight-path, --enable-paged-experts, "
+    "--enable-hi-engram or --offload-group-size": f"{STORAGE} file --offload-group-size 2",
     "--gdn-cache-prefill-ahead with --disaggregation-mode": (
         "--gdn-cache-prefill-ahead --disaggregation-mode decode"
     ),
@@ -62,11 +62,6 @@ CONFIGS = {
         "architectures": ["Lfm2ForCausalLM"],
         "num_key_value_heads": 4,
         "layer_types": ["conv", "conv", "conv", "full_attention"],
-    },
-    "a model with extra state in its slots": {
-        "model_type": "qwen4_exp",
-        "architectures": ["Qwen4ExpForConditionalGeneration"],
-        "text_config": SMALL | {"ple_layer_ids": [2], "eos_token_id": 1},
     },
 }
 
@@ -104,6 +99,8 @@ def test_a_refused_mode_stops_the_launch_with_its_cause_and_remedy(
     if name in CONFIGS:
         (tmp_path / "config.json").write_text(json.dumps(SMALL | CONFIGS[name]))
         path = tmp_path
+    elif name == "--enable-mixed-chunk with sparse attention (QSA)":
+        flags, path = ["--enable-mixed-chunk"], build_model(tmp_path, "qwen4_exp")
     elif name == "a model with sliding-window layers":
         monkeypatch.setattr(modes.Launch, "has_windows", True)
     elif name.startswith("SGLANG_"):
