@@ -23,6 +23,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
       weights if that is larger. --mem-fraction-static has no effect. Under unified memory the
       request table gets an eighth of that, unless --max-running-requests is set.
     - The convolution state is fp32 under --dtype float32, unless SGLANG_MAMBA_CONV_DTYPE is set.
+    - Qwen4's residual mixers, n-gram table and index keys are fp32 too under that dtype.
     - The attention back end is named `triton`, but computed in torch.
     - The LoRA back end is `torch_native`.
     - A host tier uses `direct` transfers and the `page_first_direct` layout, except with unified

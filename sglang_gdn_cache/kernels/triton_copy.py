@@ -45,7 +45,7 @@ def restore_kernel(tiles, sources, destinations, rows, slots, TILE_BYTES: tl.con
     warm = source != _CLEAR
     read_size = tl.where(warm | (blank != 0), size, 0)
     write_at = address + destination * slot_stride
-    read_at = tl.where(warm, address + source * slot_stride, blank)
+    read_at = tl.where(warm, address + source * slot_stride, tl.where(blank != 0, blank, write_at))
 
     if ((read_at | write_at | size) & 15) == 0:
         read = tl.multiple_of(read_at.to(tl.pointer_type(tl.int32)), 16)

@@ -58,7 +58,7 @@ class Model:
     attention_layers: int
     dtype_bytes: int = 2
     ssm_bytes: int = 4
-    replicated: Replicated = Replicated()
+    replicated: Replicated = field(default_factory=Replicated)
     weight_bytes: int | None = field(default=None, compare=False)
     work: Work | None = field(default=None, compare=False)
     """None if the config lacks the sizes."""

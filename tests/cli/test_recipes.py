@@ -14,7 +14,7 @@ from tests.cli.recipes import PAGES, shipped
 OF_THE_HARDWARE = (
     *("--model-path", "--speculative-draft-model-path", "--device", "--quantization"),
     *("--attention-backend", "--speculative-draft-attention-backend", "--moe-runner-backend"),
-    *("--context-length", "--qsa-indexer-dtype"),
+    *("--context-length", "--qsa-indexer-dtype", "--ple-offload-backend"),
 )
 # What a line may have that is refused, by the start of the name that the refusal gives.
 REFUSED = {

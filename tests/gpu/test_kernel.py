@@ -31,6 +31,7 @@ def rows():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_kernel_matches_the_reference_and_changes_no_other_byte(layout):
     assert pools.wrong_bytes(Restorer, LAYOUTS[layout], "cuda") == 0
+    assert pools.wrong_cold_bytes(Restorer, LAYOUTS[layout], "cuda") == 0
 
 
 def test_the_kernel_reaches_past_four_gibibytes():

@@ -83,6 +83,25 @@ def wrong_bytes(build, layout, device="cpu", sources=SOURCES, destinations=DESTI
     return int((actual.cpu() != expected).sum())
 
 
+def wrong_cold_bytes(build, layout, device="cpu"):
+    """As `wrong_bytes`, for a pool whose reset gives its first tensor a pattern and no zeros."""
+
+    def reset(tensors, slots):
+        for tensor in tensors:
+            tensor[:, slots] = 0
+        shape = tensors[0][:, :1].shape
+        tensors[0][:, slots] = (torch.arange(shape.numel()) % 97 + 1).view(shape).to(tensors[0])
+
+    expected = poison(POOL_BYTES)
+    actual = torch.empty_like(expected, device=device)
+    restore = build(layout(actual), partial(reset, layout(actual)))
+    actual.copy_(expected)
+    restore(ids(SOURCES, device), ids(DESTINATIONS, device))
+    restore_reference(layout(expected), SOURCES, DESTINATIONS)
+    reset(layout(expected), [DESTINATIONS[SOURCES.index(CLEAR)]])
+    return int((actual.cpu() != expected).sum())
+
+
 def restores_past_four_gibibytes(build, device="cpu"):
     """Copy between slots whose offsets overflow 32 bits. A CPU maps only the pages touched."""
     stride = 2**30 + 64

@@ -14,6 +14,12 @@ def test_the_cpu_copy_matches_the_reference_and_changes_no_other_byte(layout):
     assert pools.wrong_bytes(Restorer, LAYOUTS[layout]) == 0
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_cleared_slot_holds_what_the_pools_reset_writes(layout):
+    assert pools.wrong_cold_bytes(Restorer, LAYOUTS[layout]) == 0
+    assert pools.wrong_cold_bytes(lambda tensors, _: Restorer(tensors), LAYOUTS[layout]) > 0
+
+
 def test_the_cpu_copy_reaches_past_four_gibibytes():
     assert pools.restores_past_four_gibibytes(Restorer)
 

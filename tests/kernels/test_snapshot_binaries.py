@@ -76,6 +76,45 @@ def test_the_check_fails_when_triton_may_specialise(compiling):
     assert {binary.hash for binary in binaries} > warmed
 
 
+# The token ids of an n-gram, and the inputs of a dilated conv.
+WINDOWS = [((1, 2), torch.int64), ((300, 9), torch.bfloat16)]
+
+
+def take_windows(shape, dtype):
+    """Return the windows at depths around their own length, and what they should be."""
+    torch.manual_seed(0)
+    lengths, ends = [12, 20], [(0, 1), (0, 11), (1, 8), (1, 9), (1, 19)]
+    windows = torch.randint(1 << 40, (8, *shape)).to(dtype)
+    inputs = torch.randint(1 << 40, (33, shape[0])).to(dtype)[1:]
+    live, rows, expected = torch.tensor([2, 1]), inputs.split(lengths), windows.clone()
+    for slot, (row, tokens) in enumerate(ends, 3):
+        expected[slot] = torch.cat((windows[live[row]], rows[row][:tokens].T), 1)[:, -shape[1] :]
+    table = Table.of(Grid().entries(lengths, ends), torch.arange(3, 8))
+    snapshots.take_windows(table, live, inputs, windows)
+    return windows, expected
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("kernels", ["torch", "triton", "triton, a token late"])
+def test_a_window_without_a_scan_holds_its_rows_last_inputs(kernels, window, monkeypatch, tmp_path):
+    fault = ("end - TAPS + tap", "end - TAPS + tap + 1") if "late" in kernels else None
+    if kernels != "torch":
+        interpret_launches(monkeypatch)
+        module = load_variant(tmp_path, interpret=False, fault=fault, of=triton_snapshots)
+        monkeypatch.setattr(snapshots, "_kernels", lambda _: module)
+    assert torch.equal(*take_windows(*window)) == (fault is None)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), WINDOWS)
+def test_such_a_window_runs_the_binary_of_its_warm_up(shape, dtype, compiling, tmp_path):
+    binaries = compiling(90)
+    snapshots.warm_up_windows(torch.zeros(8, *shape, dtype=dtype), dtype)
+    take_windows(shape, dtype)
+    warmed, launched = binaries
+    assert launched.hash == warmed.hash
+    assert resources(warmed, tmp_path)["STACK"] == 0
+
+
 def far_snapshot(kernels, file):
     """A snapshot whose slots lie past 2^31 elements in both pools, which are in a sparse file.
 

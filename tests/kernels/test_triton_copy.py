@@ -16,12 +16,24 @@ from tests.kernels.variants import load_variant
 
 def interpreted(directory, fault=None, **launch):
     module = load_variant(directory, interpret=True, fault=fault)
-    return lambda tensors: module.TritonCopy(Layout.of(tensors), **launch)
+    return lambda *pool: module.TritonCopy(Layout.of(*pool), **launch)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_kernel_matches_the_reference_and_changes_no_other_byte(layout, tmp_path):
     assert pools.wrong_bytes(interpreted(tmp_path), LAYOUTS[layout]) == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_cleared_slot_holds_what_the_pools_reset_writes(layout, tmp_path):
+    assert pools.wrong_cold_bytes(interpreted(tmp_path), LAYOUTS[layout]) == 0
+
+
+@pytest.mark.parametrize(
+    "fault", [("warm | (blank != 0)", "warm"), ("blank[i]", "blank[0]"), (" + address - start", "")]
+)
+def test_the_check_of_cleared_slots_fails_with(fault, tmp_path):
+    assert pools.wrong_cold_bytes(interpreted(tmp_path, fault), LAYOUTS["unified, odd parts"]) > 0
 
 
 def test_the_tile_size_does_not_change_the_result(tmp_path):
@@ -76,8 +88,8 @@ def test_a_slot_outside_the_pool_trips_the_kernels_assert(
 def test_only_the_ends_of_a_misaligned_run_are_copied_narrow():
     layout = Layout.of(LAYOUTS["unified, odd parts"](pools.poison(pools.POOL_BYTES)))
     tiles = list(cut_into_tiles(layout, TILE_BYTES))
-    narrow = [size for address, stride, size in tiles if (address | stride | size) % 16]
-    assert sum(size for *_, size in tiles) == layout.slot_bytes
+    narrow = [size for address, stride, size, _ in tiles if (address | stride | size) % 16]
+    assert sum(size for _, _, size, _ in tiles) == layout.slot_bytes
     assert narrow and max(narrow) < 16
 
 

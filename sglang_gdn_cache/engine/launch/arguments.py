@@ -15,6 +15,7 @@ class Arguments(Protocol):
     disaggregation_mode: str
     dp_size: int
     enable_deterministic_inference: bool
+    enable_hi_engram: bool
     enable_hierarchical_cache: bool
     enable_linear_replayssm_spec: bool
     enable_lora: bool | None
