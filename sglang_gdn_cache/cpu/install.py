@@ -71,8 +71,15 @@ def _attention_backend(runner: Any) -> Any:
         group = GroupCoordinator
         group.all_gather_into_tensor = group._all_gather_into_tensor
         group.reduce_scatter_tensor = group._reduce_scatter_tensor
+        _replace("distributed.parallel_state", inplace_all_reduce=_sum_across_ranks)
         return PaddedAttention(runner)
     return TorchAttention(runner)
+
+
+def _sum_across_ranks(tensor: torch.Tensor, group_name: str) -> None:
+    from sglang.srt.distributed.parallel_state import _groups
+
+    torch.distributed.all_reduce(tensor, group=_groups[group_name]().device_group)
 
 
 def _reject_but_unified(platform: Any, *, subsystem: str) -> None:

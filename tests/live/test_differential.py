@@ -17,11 +17,13 @@ pytestmark = pytest.mark.live
 SLACK = 16
 EPISODES = dict(differential.episodes())
 ROOM = ("--max-mamba-cache-size", 800, "--max-running-requests", 16, "--max-total-tokens", 200_000)
+PAGED = [pytest.param((kind, 64), marks=pytest.mark.slow) for kind in ("qwen3_5_vl", "qwen4_exp")]
 
 
 class Pair:
     def __init__(self, model, page, servers):
         self.page, self.reference, self._servers = page, Reference(model), servers
+        self.is_sparse = self.reference.model.config.model_type == "qwen4_exp"
 
     def play(self, episode, seed):
         """Returns stock's side and ours."""
@@ -31,17 +33,22 @@ class Pair:
         return sides
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=[("qwen3_5_vl", 1), *PAGED], ids=lambda each: "{}-{}".format(*each)
+)
 def pair(request, tmp_path_factory):
-    model = build_model(tmp_path_factory.mktemp("model"), "qwen3_5_vl")
-    flags = *differential.FLAGS, *ROOM, "--page-size", request.param
+    kind, page = request.param
+    model = build_model(tmp_path_factory.mktemp("model"), kind)
+    flags = *differential.FLAGS, *ROOM, "--page-size", page
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         servers = [contestant.server(model, *flags) for contestant in (DEFAULT, OURS)]
-        yield Pair(model, request.param, list(pool.map(stack.enter_context, servers)))
+        yield Pair(model, page, list(pool.map(stack.enter_context, servers)))
 
 
 @pytest.mark.parametrize("name", EPISODES)
 def test_we_answer_what_stock_does_and_cache_no_less(pair, name):
+    if pair.is_sparse and name.startswith("streaming"):
+        pytest.skip("stock stops at a turn that starts inside a group of index keys")
     stock, ours = pair.play(EPISODES[name], name)
     # Stock keeps a streaming session's row, with its last part of a page. The tree cannot.
     slack = max(SLACK, pair.page - 1) if name.startswith("streaming") else SLACK

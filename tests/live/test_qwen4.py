@@ -21,8 +21,9 @@ from testbed import metrics
 from testbed.soak import Config
 from tests.live import faults, part_faults
 from tests.live.part_faults import PARTS
+from tests.live.test_families import TWO_RANKS
 from tests.live.test_modes import TO_THE_END, image
-from tests.live.test_recipes import RING, assert_soaks, follow_replies
+from tests.live.test_recipes import RING, Session, assert_soaks, follow_replies
 from tests.live.test_safety import AdministeredServer
 from tests.mooncake_cluster import open_cluster
 
@@ -31,7 +32,8 @@ slow = pytest.mark.slow
 
 DEPTH, TOKENS = 1280, 4096
 FLAGS = (
-    *("--enable-gdn-cache", "--enable-metrics", "--chunked-prefill-size", DEPTH + 192),
+    *("--enable-gdn-cache", "--enable-metrics", "--enable-streaming-session"),
+    *("--chunked-prefill-size", DEPTH + 192),
     *("--max-mamba-cache-size", 12, "--max-total-tokens", TOKENS),
     *("--enable-hierarchical-cache", "--hicache-ratio", 4, "--hicache-storage-backend", "file"),
     *("--hicache-storage-prefetch-policy", "wait_complete"),
@@ -174,6 +176,12 @@ class TestOneServer:
         assert logprobs(reply) == pytest.approx(logprobs(miss), abs=TOLERANCE)
 
     @slow
+    def test_a_streaming_sessions_turns_start_on_whole_groups(self, server, reference):
+        (session := Session(server, 0)).chat()
+        assert any(cached(reply) for _, reply in session.client.answers)
+        assert session.client.worst_error(reference) < TOLERANCE
+
+    @slow
     def test_no_state_crosses_a_change_to_a_buffer_alone(self, client, model, tmp_path):
         """The constants of the n-grams' hash are in the checkpoint, but are no parameters."""
         other = shutil.copytree(model, tmp_path / "other")
@@ -218,9 +226,12 @@ def test_a_part_that_we_do_not_know_is_saved_by_cuts(model, reference, tmp_path)
 
 
 @slow
-def test_the_soak_finds_nothing_wrong(model, reference, tmp_path):
-    config = Config(page=64, mixed=False, overlap=True)
-    with config.server(model, tmp_path) as server:
+@pytest.mark.parametrize(
+    "flags", [(), TWO_RANKS, ("--pp-size", 2)], ids=["one rank", "attention ranks", "stages"]
+)
+def test_the_soak_finds_nothing_wrong(model, reference, tmp_path, flags):
+    config = Config(page=64, mixed=False, overlap="--pp-size" not in flags)
+    with config.server(model, tmp_path, *flags) as server:
         assert_soaks(server, config, reference)
 
 
