@@ -70,8 +70,10 @@ def register() -> None:
                     enter(req, "")
 
     def flushed(scheduler: Any, *_: Any, **__: Any) -> None:
-        state = scheduler.token_to_kv_pool_allocator.state.pool.mamba_cache
-        slot_bytes = sum(tensor[:, 0].nbytes for tensor in (*state.conv, state.temporal))
+        from sglang_gdn_cache.engine.scheduler.slot_parts import SlotParts
+
+        parts = SlotParts.of(scheduler.token_to_kv_pool_allocator.state)
+        slot_bytes = sum(tensor[:, 0].nbytes for tensor in parts.tensors)
         counts["state_bytes_copied"] = counts.pop("states_copied", 0) * slot_bytes
         Path(os.environ[FILE]).write_text(json.dumps(counts))
         counts.clear()

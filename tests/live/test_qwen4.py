@@ -7,7 +7,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import random
 import shutil
+from collections import Counter
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -174,6 +176,25 @@ class TestOneServer:
         reply, miss = ask(prompt), ask(prompt, cache_salt="another")
         assert (cached(reply), cached(miss)) == (128, 0)
         assert logprobs(reply) == pytest.approx(logprobs(miss), abs=TOLERANCE)
+
+    @slow
+    @pytest.mark.parametrize("fault", ["", "load without index keys"])
+    def test_forks_of_long_prompts_stay_right_as_they_move(self, client, reference, switch, fault):
+        """Here a node's KV and its state also change tiers apart, and nodes split on the host."""
+        client.server.flush()
+        switch.write_text(fault)
+        rng, tiers = random.Random(0), Counter()
+        prompts = [client.tokens(DEPTH + 200) for _ in range(5)]
+        for _ in range(20):
+            forks = [
+                each[: rng.randrange(DEPTH, len(each) + 1)] + client.tokens(rng.choice((3, 70)))
+                for each in rng.sample(prompts, 2)
+            ]
+            prompts += forks
+            replies = client.ask_together(forks, 2)
+            tiers.update(reply["meta_info"]["gdn_cache"].get("tier") for reply in replies)
+        assert min(tiers["device"], tiers["host"]) > 3
+        assert (client.worst_error(reference) > TOLERANCE) == bool(fault)
 
     @slow
     def test_a_streaming_sessions_turns_start_on_whole_groups(self, server, reference):

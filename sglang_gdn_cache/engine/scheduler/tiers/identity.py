@@ -19,7 +19,14 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_lora,
+    get_memory,
+    get_model,
+    get_parallel,
+    get_spec,
+)
 
 from sglang_gdn_cache.engine.seams import uses
 from sglang_gdn_cache.engine.version import SUPPORTED
@@ -100,11 +107,12 @@ class Identity:
 
 
 def _weights_of(model: torch.nn.Module, states: MambaPoolHost) -> Weights:
-    """The parameters, and for a model with more state also the buffers that a checkpoint sets.
+    """The parameters, and for a model with side pools of state also the buffers that a checkpoint sets.
 
     Qwen4 has its n-gram hash and its table's scale there. Other models' stores are named without.
     """
-    return model.state_dict().items() if states.slot_state_buffers else model.named_parameters()
+    has_more = states.slot_state_buffers and not get_memory().enable_unified_memory
+    return model.state_dict().items() if has_more else model.named_parameters()
 
 
 def digest_of_weights(weights: Weights, device: str = "cpu") -> str:
