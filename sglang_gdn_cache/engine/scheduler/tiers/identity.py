@@ -107,7 +107,7 @@ class Identity:
 
 
 def _weights_of(model: torch.nn.Module, states: MambaPoolHost) -> Weights:
-    """The parameters, and for a model with side pools of state also the buffers that a checkpoint sets.
+    """The parameters, and for a model with side pools of state also its saved buffers.
 
     Qwen4 has its n-gram hash and its table's scale there. Other models' stores are named without.
     """
