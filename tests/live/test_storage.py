@@ -72,6 +72,7 @@ def with_columns_rolled(model, tmp_path):
     return other
 
 
+@pytest.mark.slow
 def test_a_conversation_hits_in_storage_after_a_flush(serve, reference):
     with serve() as client:
         assert outcome(client, store(client), reference) == HIT
