@@ -6,7 +6,10 @@ mypy says whose member each attribute is, so a name that we and SGLang both have
 import ast
 import functools
 import inspect
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from mypy import build, nodes, types
@@ -37,31 +40,64 @@ def _fields_of(cls):
     return set(re.findall(r"self\.(\w+)(?::.*)? = ", inspect.getsource(cls)))
 
 
+@dataclass(frozen=True)
 class Accesses:
     """The members of SGLang's that the engine writes, and the private ones that it touches.
 
-    Each is named by the class or module that defines it. `planted` adds code to one module.
+    Each is named by the class or module that defines it.
     """
 
-    def __init__(self, planted=("", "")):
-        sources, options = process_options([str(ENGINE)])
-        options.incremental, options.preserve_asts, options.export_types = False, True, True
-        for source in sources:
-            extra = planted[1] if source.module == planted[0] else ""
-            source.text = Path(source.path).read_text() + extra
-        texts = {source.module: source.text for source in sources}
-        self._result = build.build(sources, options)
-        self.found = {module: set(self._in(module, text)) for module, text in texts.items()}
-        """For each module, pairs of "written" or "private" and a full name."""
+    found: dict
+    """For each module, pairs of "written" or "private" and a full name."""
+    members: dict
+    """For each of SGLang's classes, the full names of its members, inherited ones included."""
 
     def definition(self, owner, name):
         """The full name under which SGLang defines the member `name` of `owner`."""
         if inspect.ismodule(owner):
             return f"{owner.__name__}.{name}"
-        symbol = self._result.files[owner.__module__].names[owner.__name__]
-        return _defined_at(symbol.node.mro, name) or f"{symbol.fullname}.{name}"
+        cls = f"{owner.__module__}.{owner.__name__}"
+        return self.members[cls].get(name, f"{cls}.{name}")
 
-    def _in(self, module, text):
+
+def accesses(planted):
+    """Searches the engine, with code added to one module: `planted` is its name and that code.
+
+    mypy runs in a process of its own. Its heap of gigabytes would stay in pytest's, where every
+    later collection, and the exit, would have to visit it.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as child:
+        return child.submit(_search, planted).result()
+
+
+def _search(planted):
+    sources, options = process_options([str(ENGINE)])
+    options.incremental, options.preserve_asts, options.export_types = False, True, True
+    for source in sources:
+        extra = planted[1] if source.module == planted[0] else ""
+        source.text = Path(source.path).read_text() + extra
+    texts = {source.module: source.text for source in sources}
+    analysis = _Analysis(build.build(sources, options))
+    found = {module: set(analysis.contacts(module, text)) for module, text in texts.items()}
+    return Accesses(found, dict(analysis.members()))
+
+
+class _Analysis:
+    """What mypy has inferred about the engine and about the classes of SGLang's that it uses."""
+
+    def __init__(self, result):
+        self._result = result
+
+    def members(self):
+        for module in self._result.files.values():
+            for symbol in module.names.values():
+                info = symbol.node
+                if isinstance(info, nodes.TypeInfo) and info.fullname.startswith("sglang."):
+                    names = {name for base in info.mro for name in base.names}
+                    defined = {name: at for name in names if (at := _defined_at(info.mro, name))}
+                    yield info.fullname, defined
+
+    def contacts(self, module, text):
         tree = ast.parse(text)
         stores = {_span(node) for node in _stored_attributes(tree)}
         for each in get_subexpressions(self._result.files[module]):

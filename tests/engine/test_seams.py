@@ -54,7 +54,7 @@ def declared(*uses, table=None):
 @pytest.fixture(scope="module")
 def accesses():
     """One run of mypy serves every test, so it sees the planted code too."""
-    return contact_search.Accesses((PLANTED_IN, PLANTED))
+    return contact_search.accesses((PLANTED_IN, PLANTED))
 
 
 def undeclared(accesses, table):
